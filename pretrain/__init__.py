@@ -6,7 +6,6 @@ Each is imported when it is first used, so `import pretrain` is quick and needs 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from pretrain import released
 from pretrain.registry import (
     ACTIVATIONS,
     ATTENTIONS,
@@ -130,6 +129,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
-
-
-released.install()
