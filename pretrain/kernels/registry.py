@@ -30,8 +30,19 @@ class Kernels:
         is_valid: Callable[[str, Kernel, Call], bool] = lambda name, kernel, call: True,
     ) -> None:
         self.tuned, self.deterministic, self.offered = tuned, deterministic, offered or {}
-        self._on_gpu, self._is_valid = device is not None and device.type == "cuda", is_valid
+        self._device = device
+        self._on_gpu = device is not None and device.type == "cuda"
+        self._is_valid = is_valid
         self._by_kind: dict[tuple, dict[Kernel, bool | None]] = {}  # None: not judged yet
+
+    @functools.cached_property
+    def for_varying_shapes(self) -> "Kernels":
+        """The same choice without the kernels that are slow on each new shape: for evaluation and sampling."""
+        offered = {
+            name: [kernel for kernel in kernels if kernel not in _planning_kernels]
+            for name, kernels in self.offered.items()
+        }
+        return Kernels(self.tuned, self._device, self.deterministic, offered, self._is_valid)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -64,6 +75,7 @@ class _Thread(threading.local):
 
 _thread, _outside_engines = _Thread(), Kernels()
 PLAIN: dict[str, Kernel] = {}
+_planning_kernels: set[Kernel] = set()
 _REAL = Tensor, nn.Parameter
 _is_compiling, _has_grad = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 _modes, _is_profiled = torch._C._len_torch_dispatch_stack, torch.autograd._profiler_enabled
@@ -77,6 +89,12 @@ def current() -> Kernels:
 def use_outside_engines(kernels: Kernels) -> None:
     global _outside_engines
     _outside_engines = kernels
+
+
+def plans_each_shape(kernel: K) -> K:
+    """Declare that a kernel's first call with each shape is slow, so that it pays only in training."""
+    _planning_kernels.add(kernel)
+    return kernel
 
 
 def op(plain: Kernel) -> Callable[[K], K]:

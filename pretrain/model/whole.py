@@ -54,7 +54,8 @@ class LanguageModel(nn.Module):
         if ids.min() < 0 or ids.max() >= vocabulary:
             raise ValueError(f"ids must lie from 0 to {vocabulary - 1}.")
         x, inputs = None, plain_inputs(self.config.model, ids.long(), table.dtype)
-        with kernels.choose(self.config.train.kernels, ids.device, table.dtype, False).in_use():
+        chosen = kernels.choose(self.config.train.kernels, ids.device, table.dtype, False)
+        with chosen.for_varying_shapes.in_use():
             for layer in layers:
                 x = layer(x, inputs)
             return head.logits(x).view(*ids.shape, -1)  # type: ignore[operator]

@@ -2,6 +2,9 @@
 
 `scaled_dot_product_attention` hides the log-sum-exp, which ring attention needs. So this asks torch which
 kernel it would choose, and calls that one itself, as torch's own context parallelism does.
+
+cuDNN builds a plan for each new shape, which costs far more than the call. So where lengths vary, as in
+evaluation and sampling, attention goes to Triton, whose one binary serves them all.
 """
 
 from typing import Any
@@ -12,7 +15,7 @@ from torch.nn.attention import SDPBackend
 
 from pretrain.kernels.backends.strides import head_spacing
 from pretrain.kernels.ops.attention import add_sinks
-from pretrain.kernels.registry import Kernel, current
+from pretrain.kernels.registry import Kernel, current, plans_each_shape
 
 aten = torch.ops.aten
 _choices: dict[tuple, SDPBackend] = {}
@@ -50,7 +53,7 @@ def _by_token(x: Tensor) -> Tensor:
 
 
 def _is_plain(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, offset: int) -> bool:
-    """Square and causal, or with no mask at all. Not for one query: cuDNN would plan anew for every token."""
+    """Square and causal, or with no mask at all. A single query or key is left to Triton."""
     queries, keys = q.shape[1], k.shape[1]
     whole = offset >= keys - 1 or (offset == 0 and queries == keys)
     aligned = q.shape[3] % 8 == v.shape[3] % 8 == 0
@@ -72,6 +75,7 @@ def choice(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> SDPBackend:
     return _choices[key]
 
 
+@plans_each_shape
 def attention_forward(
     q: Tensor,
     k: Tensor,
@@ -99,6 +103,7 @@ def attention_forward(
     return add_sinks(_by_token(out), lse.reshape(q.shape[:3]).contiguous(), sinks)
 
 
+@plans_each_shape
 def attention_backward(
     grad: Tensor,
     q: Tensor,
