@@ -62,13 +62,14 @@ class Router(nn.Module):
         experts = (
             self._in_best_groups((scores if bias is None else scores + bias).detach()).topk(top_k).indices
         )
-        if softmax and moe.normalize:
-            gates = logits.gather(-1, experts).softmax(-1)  # [rows, positions, top_k]
+        if not moe.normalize:
+            gates = scores.gather(-1, experts)  # [rows, positions, top_k]
+        elif softmax:
+            gates = logits.gather(-1, experts).softmax(-1)
         else:
-            gates = scores.gather(-1, experts)
-            gates = gates / gates.sum(-1, keepdim=True) if moe.normalize else gates
+            gates = _normalized(scores.gather(-1, experts))
         gates = gates if moe.gate_scale == 1 else gates * moe.gate_scale
-        probabilities = (scores if softmax else scores / scores.sum(-1, keepdim=True)) * real
+        probabilities = (scores if softmax else _normalized(scores)) * real
         chosen = real.new_zeros(logits.shape).scatter_(-1, experts, real.expand_as(experts))
         by_row = chosen.sum(1, dtype=logits.dtype)  # [rows, experts]
         load = by_row.sum(0)
@@ -118,3 +119,8 @@ class Router(nn.Module):
             by_token = weight * (self.moe.router_z_loss * self.share * top_k) * inputs.real
             loss = loss + (logits.logsumexp(-1).square() * by_token).sum()
         return loss
+
+
+def _normalized(sigmoids: Tensor) -> Tensor:
+    """All of a token's sigmoids may underflow to 0. The constant is that of DeepSeek-V3 and transformers."""
+    return sigmoids / (sigmoids.sum(-1, keepdim=True) + 1e-20)
