@@ -53,6 +53,8 @@ def run(arguments: argparse.Namespace) -> None:
             "For {flops:.3g} FLOPs: {parameters:,} parameters and {tokens:,} tokens end at {loss:.4f} "
             "({confidence:.0%} interval: {low:.4f} to {high:.4f}).".format(**best)
         )
+        if best["edge"]:
+            print("That is the edge of what the runs tried, and no optimum.")
         if best["dim"]:
             print("The nearest model of this family: --widths {dim} --layers {layers}".format(**best))
     for warning in report["warnings"]:

@@ -30,9 +30,9 @@ class Result:
     path: Path
     state: str
     config: Config
-    step: int
-    loss: float | None  # the last step's
-    val_loss: float | None  # the latest
+    step: int  # of the figures below
+    loss: float | None
+    val_loss: float | None
     parameters: int | None
     tokens: int | None
     flops: float | None
@@ -50,9 +50,12 @@ def _number(value: Any) -> Any:
     return value if type(value) in (int, float) and 0 <= value < 1e100 else None
 
 
-def size_of(directory: RunDirectory) -> dict[str, Any]:
-    """`parameters`, and the `tokens` and `flops` so far. The first release recorded only the tokens."""
-    line = records.last(directory.metrics_file) or {"tokens": 0, "flops": 0.0}
+def size_of(directory: RunDirectory, line: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`parameters`, `tokens` and `flops` at a line of the metrics, by default the last.
+
+    The first release recorded only the tokens.
+    """
+    line = line or records.last(directory.metrics_file) or {"tokens": 0, "flops": 0.0}
     size = {key: _number(line.get(key)) for key in ("parameters", "tokens", "flops")}
     with suppress(UserError):  # a damaged config, or the layers of a plugin, which is not imported
         if None in size.values() and (config := directory.config()).model.vocab_size:
@@ -63,10 +66,17 @@ def size_of(directory: RunDirectory) -> dict[str, Any]:
 
 
 def read_result(directory: RunDirectory, state: str) -> Result:
-    last = records.last(directory.metrics_file) or {"step": 0}
-    scored = records.last(directory.metrics_file, "val_loss") or {}
-    losses = _number(last.get("loss")), _number(scored.get("val_loss"))
-    return Result(directory.path, state, directory.config(), last["step"], *losses, **size_of(directory))
+    """All figures are of one step: the latest that was evaluated, or else the last."""
+    line = records.last(directory.metrics_file, "val_loss") or records.last(directory.metrics_file) or {}
+    return Result(
+        path=directory.path,
+        state=state,
+        config=directory.config(),
+        step=line.get("step", 0),
+        loss=_number(line.get("loss")),
+        val_loss=_number(line.get("val_loss")),
+        **size_of(directory, line),
+    )
 
 
 def ranked(results: Sequence[Result]) -> list[Result]:

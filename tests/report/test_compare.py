@@ -98,3 +98,10 @@ def test_the_report_draws_loss_against_rate_and_compute(tmp_path):
     (left, worst), (middle, best), (right, between) = by_rate[0]
     assert middle == pytest.approx((left + right) / 2, abs=0.2) and worst < between < best < HEIGHT
     assert all(short[0] < long[0] and short[1] < long[1] for short, long in by_compute)
+
+
+def test_a_validation_loss_stands_beside_the_tokens_at_which_it_was_measured(tmp_path):
+    lines = [{"step": step, "loss": 9 - step, "tokens": 10 * step, "flops": 1e9 * step} for step in (1, 2, 3)]
+    lines[1]["val_loss"] = 7.5
+    (row,) = compare(made_up_run(tmp_path / "a", lines))["runs"]
+    assert row.items() >= lines[1].items()

@@ -100,3 +100,22 @@ def test_runs_that_give_no_law_are_refused(tmp_path, dims, budgets, changes, cau
         for budget in budgets:
             released_run(tmp_path, dim, budget, **changes if dim == 512 else {})
     assert cause in told_once(call("scale", "fit", tmp_path, status=2))
+
+
+def test_no_size_is_recommended_beyond_what_the_runs_tried(tmp_path):
+    for dim in (64, 96, 128):  # all far too small for their budgets
+        for budget in (1e18, 1e19, 1e20):
+            released_run(tmp_path, dim, budget)
+    report = json.loads(call("scale", "fit", tmp_path, "--json").stdout)
+    best = report["prediction"]
+    fewest = min(run["tokens"] / run["parameters"] for run in report["runs"])
+    assert best["tokens"] / best["parameters"] == pytest.approx(fewest, rel=0.01)
+    assert best["edge"] == "larger" and "edge" in report["warnings"][-1]
+    far = call("scale", "fit", tmp_path, "--predict", "1e30")
+    assert "no optimum" in far.stdout and "--widths" not in far.stdout
+
+
+def test_runs_from_scratch_and_from_trained_weights_share_no_law(tmp_path):
+    released_run(tmp_path, 256, 1e17)
+    released_run(tmp_path, 512, 1e17, **{"model.init_from": "some/model"})
+    assert "trained weights" in told_once(call("scale", "fit", tmp_path, status=2))
