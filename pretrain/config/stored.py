@@ -1,10 +1,8 @@
 """A config that came with a checkpoint or a run directory, and the plugins that it names."""
 
-import functools
 from pathlib import Path
 
 from pretrain.config.schema import Config
-from pretrain.console import log
 from pretrain.errors import UserError
 from pretrain.plugins import trust
 from pretrain.plugins.locate import Source
@@ -21,7 +19,10 @@ def with_plugins(config: Config, where: Path) -> Config:
         sources = stored_sources(config, where)
         for (_, hash), source in zip(config.hashed_plugins, sources, strict=True):
             if hash != source.hash:
-                _warn_of_change(source, hash)
+                raise UserError(
+                    f"The plugin {source.name} has changed since {where} was saved, so the model may compute "
+                    "something else. Undo the edit, or accept it with 'run.allow_change=[plugins]'."
+                )
         names = [source.name for source in sources]
     try:
         config.check_names()
@@ -35,10 +36,3 @@ def with_plugins(config: Config, where: Path) -> Config:
 
 def stored_sources(config: Config, where: object) -> list[Source]:
     return [trust.load_stored(name, hash, where, config.plugins) for name, hash in config.hashed_plugins]
-
-
-@functools.cache  # a command reads a manifest several times
-def _warn_of_change(source: Source, saved: str) -> None:
-    log.warning(
-        "The plugin %s has changed since it was saved: %.12s -> %.12s.", source.name, saved, source.hash
-    )

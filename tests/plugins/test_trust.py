@@ -74,6 +74,14 @@ def test_an_edited_plugin_is_a_changed_key(place, plugin):
     assert "plugins: " in place.events("a", "change")[0]["message"]
 
 
+def test_no_command_computes_with_an_edited_plugin_unasked(place, plugin):
+    write_plugin(plugin, CUBE.replace("**3", "**2"))
+    for command in (["eval", "a", "data.holdout=0.1"], ["generate", "a", "--prompt", "the"]):
+        forget_plugins()
+        assert "run.allow_change=[plugins]" in told_once(call(*command, "--trust-plugins", status=2))
+        call(*command, "--trust-plugins", "run.allow_change=[plugins]")
+
+
 def test_a_lost_plugin_that_the_model_does_not_need_can_be_dropped(place):
     plugin = write_plugin(place.folder / "idle.py", "")
     place.train("a", "plugins=idle.py", "train.stop_at=2")

@@ -1,0 +1,301 @@
+"""Runs each block that has a plugin's code on random values, and refuses one that cannot train rightly.
+
+A run is a function of its config and its described tensors. A layer breaks that if it holds other state,
+draws random numbers, or looks at later tokens or other rows. The probe has the model's real sizes, since a
+plugin's code may depend on them, but all its matrices share one buffer.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pretrain.arch.block import BlockSpec
+from pretrain.arch.model import model_specs, unit_specs
+from pretrain.comm.group import Group
+from pretrain.config import Config
+from pretrain.errors import UserError
+from pretrain.model.inputs import Extras, Inputs
+from pretrain.model.parts import Parts
+from pretrain.model.whole import plain_inputs
+from pretrain.parallel.axes import Axes
+from pretrain.parallel.context import ContextParallel
+from pretrain.registry import CHOICES
+from pretrain.sharding.boxes import Box
+
+ROWS = 2
+PLAIN_KEYS = {
+    "parallel": {},
+    "optim": {},
+    "train.compile": False,
+    "train.recompute": "none",
+    # A capacity makes a token's experts depend on the tokens before it, which is no plugin's doing.
+    "model.moe.capacity": None,
+    "model.moe.eval_capacity": None,
+}
+
+
+class PluginTraits(NamedTuple):
+    mixes_positions: bool = False  # outside `Attention.attend`, which alone knows the layout and the KV cache
+
+
+def check_plugin_layers(config: Config, device: torch.device, dtype: torch.dtype) -> PluginTraits:
+    """Call it with the run's kernels in use."""
+    choices = plugin_choices(config)
+    if not choices:
+        return PluginTraits()
+    mixes_positions = False
+    for spec in _distinct_blocks(config):
+        probe = _Probe(config, spec, " ".join(choices), device, dtype)
+        probe.check_weights()
+        probe.check_graph()
+        probe.check_repeats()
+        probe.check_causal()
+        if probe.mixes_positions():
+            probe.check_own_mixing()
+            mixes_positions = True
+    return PluginTraits(mixes_positions)
+
+
+def plugin_choices(config: Config) -> list[str]:
+    """The `model.KEY=NAME` that choose a plugin's code."""
+    choices = []
+    for key, registry in CHOICES.items():
+        if key.startswith("model."):
+            name = getattr(config.model, key.removeprefix("model."))
+            if registry.plugin_of(name):
+                choices.append(f"{key}={name}")
+    return choices
+
+
+def _distinct_blocks(config: Config) -> list[BlockSpec]:
+    """The first block with each set of tensors."""
+    first_of_kind: dict[object, BlockSpec] = {}
+    for spec in unit_specs(config.model):
+        if isinstance(spec, BlockSpec):
+            tensors = [tensor for layer in (spec, *spec.layers) for tensor in layer.tensors()]
+            first_of_kind.setdefault(tuple((tensor.name, tensor.shape) for tensor in tensors), spec)
+    return list(first_of_kind.values())
+
+
+class _TokenwiseAttention(ContextParallel):
+    """Stands in for attention, and mixes no positions. Whatever still mixes them is the plugin's own."""
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, *options: Any, **named: Any) -> Tensor:
+        group = q.shape[2] // k.shape[2]
+        k = k.repeat_interleave(group, 2)
+        v = v.repeat_interleave(group, 2)
+        return v * (1 + (q.tanh() + k.tanh()).mean(-1, keepdim=True))
+
+
+class _Probe:
+    def __init__(
+        self, config: Config, spec: BlockSpec, choices: str, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.run_config = config
+        self.config = config.replace(PLAIN_KEYS)
+        self.spec = type(spec)(self.config.model, spec.layer)
+        self.choices = choices
+        self.device = device
+        self.dtype = dtype
+        self.generator = torch.Generator(device).manual_seed(0)
+        self.specs = model_specs(self.config.model)
+        self.weights = self._random_weights()
+        self.length = max(self.config.data.seq_len, 4)
+        self.x = self._random_stream()  # [rows, positions, dim]
+        self.tokens = self._random_tokens()  # [rows, positions]
+        self.sums_before = self._weight_sums()
+        self.block = self._build(Axes.alone())
+
+    def check_weights(self) -> None:
+        known = {id(weight) for weight in self.weights.values()}
+        for name, parameter in self.block.named_parameters():
+            if id(parameter) not in known and parameter.requires_grad:
+                self._refuse_undescribed(f"the parameter {name}")
+        for name, weight in self.weights.items():
+            if not weight.requires_grad:
+                raise UserError(
+                    f"With {self.choices}, {name} has requires_grad=False, but the optimizer would still "
+                    "move it. Remove that call. optim.groups can set a kind of tensor's lr_scale to 0."
+                )
+        if not torch.equal(self.sums_before, self._weight_sums()):
+            raise UserError(
+                f"With {self.choices}, a layer writes to its weights as it is built. They are drawn or "
+                "loaded afterwards, so its values would be lost. Remove that: a `norm` tensor starts at 1, "
+                "and a `bias` at 0."
+            )
+
+    def check_graph(self) -> None:
+        x = self.x.flatten(0, 1).clone().requires_grad_()
+        known = {id(x), *map(id, self.weights.values())}
+        with torch.enable_grad():
+            output = self.block(x, self._inputs(self.tokens))
+        for node in _autograd_nodes(output):
+            leaf = getattr(node, "variable", None)
+            if leaf is not None and id(leaf) not in known:
+                self._refuse_undescribed(f"a parameter of shape {list(leaf.shape)}")
+            function = getattr(node, "_forward_cls", None)
+            if function and not function.__module__.startswith(("pretrain.", "torch.")):
+                self._check_compiled_function(function)
+
+    def check_repeats(self) -> None:
+        buffers = {name: buffer.clone() for name, buffer in self.block.named_buffers()}
+        output = self._run(self.block, self.x, self.tokens)
+        for name, buffer in self.block.named_buffers():
+            if name in buffers and not torch.equal(buffer, buffers[name]):
+                raise UserError(
+                    f"With {self.choices}, the buffer {name} changes in forward. Buffers are neither saved "
+                    "nor shared between ranks, so keep them constant."
+                )
+        if self._differs(output, self._run(self.block, self.x, self.tokens)):
+            raise UserError(
+                f"With {self.choices}, a block gives another output each time it runs, as with nn.Dropout. "
+                "That would go on in evaluation, and differ after a resume. Remove it, and use model.dropout."
+            )
+        if self._differs(output, self._run(self._build(Axes.alone()), self.x, self.tokens)):
+            self._refuse_undescribed("random values")
+
+    def check_causal(self) -> None:
+        output = self._run(self.block, self.x, self.tokens)
+        cut = self.length // 2 | 1  # odd, so that it lies inside a chunk of a chunked layer
+        changed = self._run(self.block, *self._redrawn(1, slice(None)))
+        if self._differs(output[0], changed[0]):
+            raise UserError(
+                f"With {self.choices}, one sequence's output depends on the others in its micro-batch. "
+                "`x` is [tokens, dim]: view it as [*inputs.tokens.shape, dim], and keep the rows apart."
+            )
+        changed = self._run(self.block, *self._redrawn(0, slice(cut, None)))
+        if self._differs(output[0, :cut], changed[0, :cut]):
+            raise UserError(
+                f"With {self.choices}, a token's output depends on later tokens, so the model would see its "
+                "targets. Make the layer causal."
+            )
+
+    def mixes_positions(self) -> bool:
+        """A layer that works token by token commutes with a shuffle of the positions."""
+        block = self._build(Axes.alone()._replace(cp=_TokenwiseAttention(Group())))
+        order = torch.randperm(self.length, generator=self.generator, device=self.device)
+        output = self._run(block, self.x, self.tokens)
+        inputs = self._inputs(self.tokens[:, order])
+        by_position = ("positions", "cos", "sin", "local_cos", "local_sin")
+        tables = {name: getattr(inputs, name) for name in by_position}
+        inputs = inputs._replace(
+            **{name: table[order] for name, table in tables.items() if table is not None}
+        )
+        shuffled = self._forward(block, self.x[:, order], inputs)
+        # Rounding may tip a few tokens' routing, while mixing changes nearly every token.
+        return self._share_differing(output[:, order], shuffled) > 0.25
+
+    def check_own_mixing(self) -> None:
+        parallel = self.run_config.parallel
+        cause = f"With {self.choices}, a layer mixes positions, or counts them, outside Attention.attend"
+        if parallel.cp > 1:
+            raise UserError(f"{cause}, and a context rank holds only some of them. Use parallel.cp=1.")
+        if parallel.tp > 1 and parallel.sequence:
+            raise UserError(
+                f"{cause}, and sequence parallelism gives a rank only some. Use parallel.sequence=false."
+            )
+        if self.run_config.data.mask_documents and self._crosses_documents():
+            raise UserError(
+                f"{cause}, and sees across documents. Make it honour `inputs.document_starts`, or use "
+                "data.mask_documents=false."
+            )
+
+    def _crosses_documents(self) -> bool:
+        cut = self.length // 2 | 1
+        starts = torch.zeros(ROWS, self.length, dtype=torch.int32, device=self.device)
+        starts[:, cut:] = cut
+
+        def second_document(x: Tensor, tokens: Tensor) -> Tensor:
+            inputs = self._inputs(tokens)._replace(document_starts=starts)
+            return self._forward(self.block, x, inputs)[0, cut:]
+
+        changed = second_document(*self._redrawn(0, slice(cut)))
+        return self._differs(second_document(self.x, self.tokens), changed)
+
+    def _check_compiled_function(self, function: type) -> None:
+        """Older Dynamo gives a zero gradient to a Function that returns the result of an in-place op."""
+        if self.run_config.train.compile and torch.__version__ < "2.13":
+            raise UserError(
+                f"With {self.choices}, torch {torch.__version__} may compile the autograd Function "
+                f"{function.__name__} to a zero gradient. Use train.compile=false, or torch 2.13 or later."
+            )
+
+    def _refuse_undescribed(self, what: str) -> None:
+        raise UserError(
+            f"With {self.choices}, a block holds {what}, which would be neither trained nor saved. List it "
+            'in the description\'s `tensors`, and take it with parts["NAME"] or parts.linear("NAME").'
+        )
+
+    def _build(self, axes: Axes) -> nn.Module:
+        boxes = {name: Box.whole(self.specs[name].shape) for name in self.weights}
+        parts = Parts(self.config, axes, self.weights, boxes, self.specs)
+        return parts.build(self.spec, f"layers.{self.spec.layer}.")
+
+    def _run(self, block: nn.Module, x: Tensor, tokens: Tensor) -> Tensor:
+        return self._forward(block, x, self._inputs(tokens))
+
+    @torch.no_grad()
+    def _forward(self, block: nn.Module, x: Tensor, inputs: Inputs) -> Tensor:
+        output = block(x.flatten(0, 1).clone(), inputs._replace(extras=Extras()))
+        return output.view(x.shape).double()
+
+    def _inputs(self, tokens: Tensor) -> Inputs:
+        return plain_inputs(self.config.model, tokens, self.dtype)
+
+    def _differs(self, one: Tensor, other: Tensor) -> bool:
+        return self._share_differing(one, other) > 0
+
+    def _share_differing(self, one: Tensor, other: Tensor) -> float:
+        """Of the tokens, beyond rounding."""
+        tolerance = 0.02 if self.dtype == torch.bfloat16 else 1e-4
+        is_off = (one - other).norm(dim=-1) > tolerance * one.norm(dim=-1)
+        return is_off.double().mean().item()
+
+    def _redrawn(self, row: int, positions: slice) -> tuple[Tensor, Tensor]:
+        x = self.x.clone()
+        tokens = self.tokens.clone()
+        x[row, positions] = self._random_stream()[row, positions]
+        tokens[row, positions] = self._random_tokens()[row, positions]
+        return x, tokens
+
+    def _normal(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.device, dtype=dtype)
+
+    def _random_stream(self) -> Tensor:
+        """Small, so that the branches make up most of the block's output."""
+        return 0.1 * self._normal(ROWS, self.length, self.config.model.dim, dtype=self.dtype)
+
+    def _random_tokens(self) -> Tensor:
+        vocabulary = self.config.model.vocabulary
+        return torch.randint(vocabulary, (ROWS, self.length), generator=self.generator, device=self.device)
+
+    def _random_weights(self) -> dict[str, nn.Parameter]:
+        unit = self.spec.layer + 1
+        specs = [spec for spec in self.specs.values() if unit in spec.units]
+        shared = self._normal(max(spec.size for spec in specs), dtype=self.dtype)
+        shared *= self.config.model.dim**-0.5
+        weights = {}
+        for spec in specs:
+            values = shared[: spec.size].view(spec.shape)
+            if spec.kind in ("norm", "scalar"):
+                values = values + 1
+            if spec.full_precision:
+                values = values.to(torch.promote_types(self.dtype, torch.float32))
+            weights[spec.name] = nn.Parameter(values)
+        return weights
+
+    def _weight_sums(self) -> Tensor:
+        return torch.stack([weight.detach().sum().double() for weight in self.weights.values()])
+
+
+def _autograd_nodes(output: Tensor) -> Iterator[Any]:
+    seen = set()
+    waiting = [output.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [following for following, _ in node.next_functions]
