@@ -64,9 +64,12 @@ def remove_tree(folder: Path) -> None:
 
 
 @retried
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str, private: bool = False) -> None:
+    """Only its owner can read a `private` file, from the moment that it is made."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
+        if private:
+            draft.touch(0o600)
         draft.write_text(text, encoding="utf-8")
         publish(draft, path)
     finally:

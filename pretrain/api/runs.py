@@ -7,7 +7,9 @@ from typing import Any
 
 from pretrain.checkpoint.catalog import list_checkpoints
 from pretrain.config import Config
+from pretrain.evaluate.tasks import is_task_file
 from pretrain.launcher.slurm.status import current_status, open_run
+from pretrain.plugins.trust import note_stored_task_files
 from pretrain.run.directory import Status
 
 
@@ -39,6 +41,7 @@ def read_run(path: str | os.PathLike[str]) -> RunRecord:
     config = directory.config()
     # With hashes, `fit` knows that the user has not named these plugins.
     config = config.replace({"plugin_hashes": [hash for _, hash in config.hashed_plugins]})
+    note_stored_task_files(filter(is_task_file, config.eval.tasks), directory.path)
     return RunRecord(
         directory.path,
         current_status(directory)[0],

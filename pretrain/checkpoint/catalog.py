@@ -1,4 +1,4 @@
-"""The checkpoints of a run: finding, setting aside and deleting them. Steps decide, never file times."""
+"""The checkpoints of a run: finding them, and setting them aside. Steps decide, never file times."""
 
 import itertools
 import re
@@ -11,7 +11,6 @@ from typing import TypeVar
 
 from pretrain.checkpoint.damage import DamagedCheckpoint
 from pretrain.checkpoint.manifest import MANIFEST, read_complete
-from pretrain.config.checkpoint import CheckpointConfig
 from pretrain.console import log
 from pretrain.errors import Failure, UserError, is_passing, retried
 from pretrain.files import is_run_directory, publish, remove_tree, sync
@@ -114,16 +113,6 @@ def set_aside(path: Path, reason: str) -> Path:
     target = path.rename(next(name for name in names if not name.exists()))
     sync(path.parent)
     return target
-
-
-@retried
-def apply_retention(run_dir: Path, config: CheckpointConfig, newest: int) -> None:
-    """Delete what `keep` and `keep_every` let go, now that step `newest` is safe on the disk."""
-    through_newest = [(step, path) for step, path in list_checkpoints(run_dir) if step <= newest]
-    for step, path in through_newest[: -config.keep]:
-        if not config.keep_every or step % config.keep_every:
-            path.rename(draft_of(path))  # a half-deleted folder must not look like a checkpoint
-    remove_drafts(run_dir)
 
 
 def remove_drafts(run_dir: Path) -> None:

@@ -23,6 +23,7 @@ from pretrain.arch.state import state_specs
 from pretrain.checkpoint.damage import DamagedCheckpoint, checksum, reading
 from pretrain.checkpoint.shard import CHUNK_BYTES, Extent, FileRecord, read_header
 from pretrain.config import Config
+from pretrain.config.private import shareable, shareable_history
 from pretrain.config.stored import with_plugins
 from pretrain.errors import UserError
 from pretrain.files import check_version, read_json, sync
@@ -186,7 +187,7 @@ def read_manifest(path: Path) -> Manifest:
     except UserError as error:
         raise refusal(str(error)) from None
     try:
-        config = Config.from_dict(fields["config"])
+        config = shareable(Config.from_dict(fields["config"]))  # a checkpoint brings no shell commands
     except UserError as error:
         raise refusal(f"{file} holds a config that this pretrain cannot use: {error}") from None
     if intact:
@@ -252,7 +253,12 @@ def write_manifest(
     sync(tokenizer_dir(draft))
     tensors = tensors or _tensors_in(draft, shards, outline.config)
     contents = {"shards": list(shards), "files": files, "tensors": tensors, "bitmaps": bitmaps}
-    manifest = outline.model_copy(update=contents)
+    progress = dict(outline.progress)
+    if "history" in progress:
+        progress["history"] = shareable_history(progress["history"])
+    manifest = outline.model_copy(
+        update=contents | {"config": shareable(outline.config), "progress": progress}
+    )
     manifest.check()
     manifest.check_files(draft)
     # Through JSON and back, so that the checksum sees `progress` as a reader will: with text for keys.

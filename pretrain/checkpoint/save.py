@@ -3,7 +3,7 @@
 import copy
 import json
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from pretrain.checkpoint.catalog import apply_retention, checkpoint_dir, draft_of, remove_drafts
+from pretrain.checkpoint.catalog import checkpoint_dir, draft_of, remove_drafts
 from pretrain.checkpoint.damage import checksum
 from pretrain.checkpoint.manifest import (
     Manifest,
@@ -22,6 +22,7 @@ from pretrain.checkpoint.manifest import (
     tokenizer_dir,
     write_manifest,
 )
+from pretrain.checkpoint.retention import apply_retention
 from pretrain.checkpoint.shard import CHUNK_BYTES, FileRecord, TensorEntry, write_shard
 from pretrain.checkpoint.source import inheritance
 from pretrain.comm.world import World
@@ -70,9 +71,11 @@ class Saver:
         tokenizer: Tokenizer,
         check: Callable[[], None] = lambda: None,
         on_saved: Callable[[int], None] = lambda step: None,
+        spikes: Callable[[], Collection[int]] = tuple,
     ) -> None:
         """On the leader, `check` raises DirectoryLost if `run_dir` is no longer this job's."""
         self._check, self._on_saved = check, on_saved
+        self._spikes = spikes
         self.run_dir, self.config, self.tokenizer = Path(run_dir), config, tokenizer
         self.group = world.side_group()
         self.is_leader = world.rank == 0
@@ -175,7 +178,7 @@ class Saver:
             self._check()
             publish(draft, target)
             self._on_saved(outline.step)
-            apply_retention(self.run_dir, self.config.checkpoint, outline.step)
+            apply_retention(self.run_dir, self.config, outline.step, self._spikes())
 
         try:
             if self.group.broadcast_json(together(begin)):

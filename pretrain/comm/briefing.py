@@ -12,7 +12,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pretrain.comm import environment, gloo
+from pretrain.comm import environment
+from pretrain.comm.store import open_store
 from pretrain.errors import Failure, MachineFault
 
 LINGER_S = 60.0  # for ranks that are still importing torch
@@ -23,19 +24,10 @@ class Briefing:
     """One rank's object serves the store, so that one must be kept until the ranks have met."""
 
     def __init__(self, timeout_s: float) -> None:
-        gloo.allow_all_files()
-        (host, port), timeout = environment.meeting_point(), timedelta(seconds=timeout_s)
         try:  # `World.join` will share the port
-            store = dist.TCPStore(
-                host,
-                port,
-                None,
-                environment.serves_store(),
-                timeout,
-                wait_for_workers=False,
-                multi_tenant=True,
-            )
+            store = open_store(timedelta(seconds=timeout_s))
         except dist.DistError as error:
+            host, port = environment.meeting_point()
             cause = str(error).partition("\n")[0]
             raise MachineFault(f"The ranks cannot meet at {host}, port {port}: {cause}") from None
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)

@@ -59,6 +59,10 @@ def local_size() -> int:
     return counts[int(os.environ["SLURM_NODEID"])]
 
 
+def is_on_one_machine() -> bool:
+    return launched_size() == local_size()
+
+
 def host_name() -> str:
     """Under SLURM it is the node's name, which need not be the machine's own."""
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
@@ -85,6 +89,8 @@ def serves_store() -> bool:
 def meeting_point() -> tuple[str, int]:
     """The host and port of the ranks' store."""
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if is_on_one_machine() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        host = "127.0.0.1"
     if not _under_srun():
         return host or "127.0.0.1", int(port or 29500)
     host = host or _store_address(_first(os.environ["SLURM_STEP_NODELIST"]))

@@ -13,9 +13,10 @@ class CheckpointConfig(Section):
     every_minutes: NonNegative = 30.0
     """Save when this long has passed since the last save. 0: not by time."""
     keep: Count = 3
-    """How many of the newest checkpoints stay. 0: all."""
+    """How many of the newest checkpoints stay, besides those that are
+    [never deleted](checkpoints.md#what-is-kept). 0: all."""
     keep_every: Count = 0
-    """Checkpoints of steps that are multiples of this are never deleted."""
+    """Save at every Nth step, and never delete these checkpoints. 0: none."""
     load: Text | None = None
     """A checkpoint, or a run's newest, to branch from. A checkpoint in `run.dir` outranks it."""
     reset: Annotated[list[Literal["progress", "data", "optimizer"]], BeforeValidator(as_list)] = []

@@ -1,8 +1,9 @@
 """What the user has consented to in this command or call. Only that lets a stored plugin's code run."""
 
+import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -21,6 +22,9 @@ class Consent(NamedTuple):
 
 _NONE = Consent()
 consent = ContextVar("consent", default=_NONE)
+# For `fit`, which gets only a config: the task files that `read_run` has met, each with its run,
+_stored_task_files: dict[str, str] = {}
+_accepted_task_files: set[str] = set()  # and those that the user has named or trusted in this process
 
 
 @contextmanager
@@ -87,5 +91,22 @@ def check_stored_task_file(name: str, opened: Sequence[str]) -> None:
     if not consent.get().trusted and (names_others or not is_elsewhere):
         raise UserError(
             f"The saved config names the task file {name}, which can run code. If you trust it, add "
-            "--trust-plugins. Or choose the tasks yourself: 'eval.tasks=[]' scores none."
+            "--trust-plugins (in Python, trust_plugins=True). Or choose the tasks yourself: "
+            "'eval.tasks=[]' scores none."
         )
+
+
+def note_stored_task_files(names: Iterable[str], run: Path) -> None:
+    _stored_task_files.update(dict.fromkeys(names, str(run)))
+
+
+def accept_task_files(names: Iterable[str]) -> None:
+    _accepted_task_files.update(os.path.realpath(name) for name in names)
+
+
+def check_task_files(names: Sequence[str]) -> None:
+    """Of a config that Python code hands over, and that may have come from `read_run`."""
+    for name in names:
+        if name in _stored_task_files and os.path.realpath(name) not in _accepted_task_files:
+            check_stored_task_file(name, [_stored_task_files[name]])
+    accept_task_files(names)

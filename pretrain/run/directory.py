@@ -1,5 +1,6 @@
 """A run directory: its config, history, status and records. No torch, so any command may look inside."""
 
+import itertools
 import math
 import re
 import shutil
@@ -14,8 +15,10 @@ import yaml
 
 from pretrain.checkpoint.catalog import remove_drafts
 from pretrain.config import Config
+from pretrain.config.private import may_hold_credential, shareable_history
+from pretrain.console import log
 from pretrain.errors import DirectoryLost, Failure, UserError, is_passing, retried
-from pretrain.files import DamagedFile, read_versioned, write_atomically, write_versioned
+from pretrain.files import DamagedFile, read_versioned, sync, write_atomically, write_versioned
 from pretrain.run import lock, records
 from pretrain.run.history import History
 
@@ -62,9 +65,12 @@ class RunDirectory:
         self.ranks_dir = self.path / "ranks"  # of the present start only
         self.corpus_file = self.ranks_dir / "corpus.json"
 
-    @retried
     def config(self) -> Config:
         """The saved config, with `run.dir` set to where the directory lies now."""
+        return self.config_as_saved().replace({"run.dir": str(self.path.absolute())})
+
+    @retried
+    def config_as_saved(self) -> Config:
         if not self.config_file.is_file():
             raise UserError(
                 f"{self.path} is not a run directory: it has no config.yaml. Give a run's run.dir."
@@ -75,7 +81,7 @@ class RunDirectory:
             values = yaml.load(self.config_file.read_bytes(), _ConfigLoader)
             if not isinstance(values, dict):
                 raise UserError("it holds no keys.")
-            return Config.from_dict(values).replace({"run.dir": str(self.path.absolute())})
+            return Config.from_dict(values)
         except (OSError, yaml.YAMLError, RecursionError, UserError) as error:
             raise UserError(f"{self.config_file} is not a run's config: {error}") from None
 
@@ -90,20 +96,20 @@ class RunDirectory:
 
     def write_config(self, config: Config) -> None:
         text = yaml.dump(remembered(config).to_dict(), Dumper=_ConfigDumper, sort_keys=False)
-        write_atomically(self.config_file, text)
+        write_atomically(self.config_file, text, private=may_hold_credential(config))
 
     def history(self) -> History | None:
         try:
             values = read_versioned(self.history_file, VERSION)
-            return None if values is None else History.from_dict(values)
-        except (DamagedFile, KeyError, TypeError, ValueError):
+            return None if values is None else History.from_dict(shareable_history(values))
+        except (DamagedFile, AttributeError, KeyError, TypeError, ValueError):
             raise DamagedFile(
                 f"{self.history_file} is damaged. "
                 "Delete it: the run then takes the copy in its newest checkpoint."
             ) from None
 
     def write_history(self, history: History) -> None:
-        write_versioned(self.history_file, VERSION, history.to_dict())
+        write_versioned(self.history_file, VERSION, shareable_history(history.to_dict()))
 
     def segment_at(self, step: int) -> "tuple[Config, Origin]":
         """The config, and the place in the data, that give this step's batch."""
@@ -181,6 +187,21 @@ class RunDirectory:
         for scratch in self.path.glob(".tokenizer-*"):
             shutil.rmtree(scratch, ignore_errors=True)
         remove_drafts(self.path)
+
+    def set_records_aside(self) -> None:
+        """Another config takes the directory of a run with no checkpoint. That run moves to `earlier/N/`."""
+        folders = (self.path / "earlier" / str(number) for number in itertools.count(1))
+        # The history moves last, so a move that was interrupted goes on into the same folder.
+        earlier = RunDirectory(next(path for path in folders if not RunDirectory(path).history_file.exists()))
+        earlier.path.mkdir(parents=True, exist_ok=True)
+        if history := self.history():  # config.yaml may be the new run's already, as after `submit`
+            earlier.write_config(history.segments[-1].settings)
+        profiles = self.path / "profiles"
+        for path in (self.metrics_file, self.events_file, self.status_file, profiles, self.history_file):
+            if path.exists():
+                path.rename(earlier.path / path.name)
+        sync(earlier.path)
+        log.info("%s held another run, with no checkpoint. Its records are in %s.", self.path, earlier.path)
 
     def is_live(self) -> bool:
         return lock.is_held(self.lock_file)

@@ -5,7 +5,9 @@ import shlex
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pretrain.checkpoint.catalog import list_checkpoints
+from pretrain.checkpoint.catalog import is_ours, list_checkpoints
+from pretrain.checkpoint.manifest import MANIFEST
+from pretrain.checkpoint.retention import STARTING_POINT, keep
 from pretrain.config import Config
 from pretrain.console import log
 from pretrain.errors import UserError
@@ -27,6 +29,16 @@ def decide_start(config: Config, recorded: History | None) -> Start:
     if config.model.init_from:
         return Start("init_from", config.model.init_from)
     return Start("fresh")
+
+
+def keep_source(start: Start) -> None:
+    """A checkpoint that is named as the start must outlast the queue and the tokenizing.
+
+    Where a whole run is named, the ranks keep the checkpoint that they take.
+    """
+    source = Path(start.source).expanduser()
+    if start.kind in ("branch", "init_from") and (source / MANIFEST).is_file() and is_ours(source):
+        keep(source, STARTING_POINT)
 
 
 def check_checkpoints(directory: RunDirectory, recorded: History | None) -> None:

@@ -8,12 +8,14 @@ from dataclasses import asdict
 
 import torch
 
+from pretrain.checkpoint import retention
 from pretrain.checkpoint.catalog import candidates, checkpoint_dir, first_valid, list_checkpoints
 from pretrain.checkpoint.load import from_leader, load_from, load_newest
 from pretrain.checkpoint.manifest import read_manifest
 from pretrain.checkpoint.save import Saver
 from pretrain.checkpoint.source import load_weights
 from pretrain.comm.world import World
+from pretrain.config.private import shareable
 from pretrain.console import log
 from pretrain.data.batch import Batch
 from pretrain.data.length import flops_per_token, global_batch, sequence_length
@@ -54,7 +56,11 @@ class Run:
     _saved_step: int | None
 
     def __init__(self, job: Job, world: World, watchdog: Watchdog) -> None:
-        self.config, self.tokenizer, self.corpus = remembered(job.config), job.tokenizer, job.corpus
+        self.config, self.tokenizer, self.corpus = (
+            shareable(remembered(job.config)),
+            job.tokenizer,
+            job.corpus,
+        )
         self.world, self.watchdog, self.is_leader = world, watchdog, world.rank == 0
         self.directory = watchdog.directory
         self._stop_at = job.config.train.stop_at
@@ -69,6 +75,7 @@ class Run:
             self.tokenizer,
             self.directory.check_claim,
             self._note_save,
+            lambda: retention.recorded_spikes(self.directory.events()),
         )
         self._reading: tuple[Segment, Loader] | None = None
         with ThreadPoolExecutor(1) as aside:  # pinning gigabytes takes seconds, as does loading or drawing
@@ -225,6 +232,9 @@ class Run:
         if self.is_leader:
             with self.directory.writing():
                 records.cut_after(self.directory.metrics_file, step)
+                retention.keep_requested(self.directory.path, self.config.checkpoint)
+                if start.kind == "resume" and step >= total:  # it may have been shortened to end here
+                    retention.keep(checkpoint_dir(self.directory.path, step), retention.FINISHED)
 
     def _place_experts(self, source: str) -> None:
         """Any placement gives the same result, so these loads need not be of the checkpoint that loads."""

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.config import Config
+from pretrain.config.private import shareable
 from pretrain.console import log
 from pretrain.run.directory import RunDirectory
 from pretrain.run.records import Record, as_line
@@ -85,7 +86,7 @@ def _serve(folder: str, run_id: str, mode: str) -> None:
         with suppress(OSError):
             os.write(trainer, json.dumps([level, f"wandb: {message}"]).encode() + b"\n")
 
-    config = RunDirectory(folder).config()
+    config = shareable(RunDirectory(folder).config())
     sync = f"Later, send what it kept with `wandb sync --include-online` in {folder}."
     try:
         run = _open(config, run_id, mode)
