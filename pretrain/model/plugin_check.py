@@ -13,14 +13,13 @@ from torch import Tensor, nn
 
 from pretrain.arch.block import BlockSpec
 from pretrain.arch.model import model_specs, unit_specs
-from pretrain.comm.group import Group
 from pretrain.config import Config
 from pretrain.errors import UserError
+from pretrain.model.cache import KeyValueCache
 from pretrain.model.inputs import Extras, Inputs
 from pretrain.model.parts import Parts
 from pretrain.model.whole import plain_inputs
 from pretrain.parallel.axes import Axes
-from pretrain.parallel.context import ContextParallel
 from pretrain.registry import CHOICES
 from pretrain.sharding.boxes import Box
 
@@ -79,10 +78,10 @@ def _distinct_blocks(config: Config) -> list[BlockSpec]:
     return list(first_of_kind.values())
 
 
-class _TokenwiseAttention(ContextParallel):
-    """Stands in for attention, and mixes no positions. Whatever still mixes them is the plugin's own."""
+class _TokenwiseCache(KeyValueCache):
+    """Takes attention's place, and mixes no positions. Whatever still mixes them is the plugin's own."""
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, *options: Any, **named: Any) -> Tensor:
+    def attend(self, layer: object, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **named: Any) -> Tensor:
         group = q.shape[2] // k.shape[2]
         k = k.repeat_interleave(group, 2)
         v = v.repeat_interleave(group, 2)
@@ -106,7 +105,7 @@ class _Probe:
         self.x = self._random_stream()  # [rows, positions, dim]
         self.tokens = self._random_tokens()  # [rows, positions]
         self.sums_before = self._weight_sums()
-        self.block = self._build(Axes.alone())
+        self.block = self._build()
 
     def check_weights(self) -> None:
         known = {id(weight) for weight in self.weights.values()}
@@ -153,7 +152,7 @@ class _Probe:
                 f"With {self.choices}, a block gives another output each time it runs, as with nn.Dropout. "
                 "That would go on in evaluation, and differ after a resume. Remove it, and use model.dropout."
             )
-        if self._differs(output, self._run(self._build(Axes.alone()), self.x, self.tokens)):
+        if self._differs(output, self._run(self._build(), self.x, self.tokens)):
             self._refuse_undescribed("random values")
 
     def check_causal(self) -> None:
@@ -174,16 +173,16 @@ class _Probe:
 
     def mixes_positions(self) -> bool:
         """A layer that works token by token commutes with a shuffle of the positions."""
-        block = self._build(Axes.alone()._replace(cp=_TokenwiseAttention(Group())))
         order = torch.randperm(self.length, generator=self.generator, device=self.device)
-        output = self._run(block, self.x, self.tokens)
-        inputs = self._inputs(self.tokens[:, order])
+        inputs = self._inputs(self.tokens)._replace(cache=_TokenwiseCache())
+        output = self._forward(self.block, self.x, inputs)
+        inputs = inputs._replace(tokens=self.tokens[:, order])
         by_position = ("positions", "cos", "sin", "local_cos", "local_sin")
         tables = {name: getattr(inputs, name) for name in by_position}
         inputs = inputs._replace(
             **{name: table[order] for name, table in tables.items() if table is not None}
         )
-        shuffled = self._forward(block, self.x[:, order], inputs)
+        shuffled = self._forward(self.block, self.x[:, order], inputs)
         # Rounding may tip a few tokens' routing, while mixing changes nearly every token.
         return self._share_differing(output[:, order], shuffled) > 0.25
 
@@ -228,9 +227,9 @@ class _Probe:
             'in the description\'s `tensors`, and take it with parts["NAME"] or parts.linear("NAME").'
         )
 
-    def _build(self, axes: Axes) -> nn.Module:
+    def _build(self) -> nn.Module:
         boxes = {name: Box.whole(self.specs[name].shape) for name in self.weights}
-        parts = Parts(self.config, axes, self.weights, boxes, self.specs)
+        parts = Parts(self.config, Axes.alone(), self.weights, boxes, self.specs)
         return parts.build(self.spec, f"layers.{self.spec.layer}.")
 
     def _run(self, block: nn.Module, x: Tensor, tokens: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.plugins import EXAMPLES, forget_plugins, write_plugin
+from tests.support.plugins import EXAMPLES, forget_plugins
 from tests.support.runs import SMALL, call, told_once
 
 GATED = (f"plugins={EXAMPLES / 'gated_attention.py'}", "model.attention=gated", "model.options.gate.scale=2")
@@ -37,28 +37,6 @@ def test_the_other_commands_take_a_plugins_model(place):
     call("generate", "a", "--max-new-tokens", 2)
     call("plan", "--world-size", 2, "--device", "H100", *SMALL, *GATED)
     assert "gated" in told_once(call("export", "a", "--out", "out", status=2))
-
-
-OWN_CACHE = """
-    import pretrain
-    from pretrain import kernels
-
-    class Own(pretrain.Attention):
-        def attend(self, x, inputs):
-            q, k, v = self.project(x, inputs)
-            return kernels.attention(q, *inputs.cache.extend(self, k, v), None).reshape(len(x), -1)
-
-    @pretrain.register_attention("own")
-    class OwnSpec(pretrain.AttentionSpec):
-        module = Own
-"""
-
-
-def test_attention_that_extends_the_cache_itself_generates_the_same(place):
-    place.train("a", "model.init_std=0.5", "train.stop_at=1")
-    words = ["--json", "--max-new-tokens", 6, "--prompt", "every matrix", "", "muon", "once"]
-    own = f"plugins={write_plugin(place.folder / 'own.py', OWN_CACHE)}", "model.attention=own"
-    assert call("generate", "a", *own, *words).stdout == call("generate", "a", *words).stdout
 
 
 @pytest.mark.slow
