@@ -8,10 +8,12 @@ PIP := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 TORCH := $(shell grep '^torch==' $(CONSTRAINTS))
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 ROCM ?= rocm7.2
+NULL_TORCH ?= newest
+ON_NULL_GPU := $(BIN)/python -m tests.null_gpu.launch $(NULL_TORCH)
 WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 
-.PHONY: install torch run test test-all test-oldest lint bench docs
+.PHONY: install torch run test test-all test-oldest test-null-gpu gpu-check lint bench docs
 
 install: $(VENV)/.installed
 
@@ -59,6 +61,15 @@ test-oldest: $(OLD_HF)
 	TRANSFORMERS4=$(abspath $(OLD_HF)) $(MAKE) test VENV=$(OLDEST_VENV) CONSTRAINTS=constraints-oldest.txt
 	$(OLDEST_VENV)/bin/pytest $(WORKERS) tests/engine tests/fp8 tests/kernels/test_ops.py \
 		-k 'aot_eager or a_block_compiles or as_one_graph'
+
+# The GPU path with no GPU: see docs/gpu.md. NULL_TORCH is oldest, newest or a version.
+test-null-gpu: $(VENV)/.developing
+	$(ON_NULL_GPU) -m pytest $(WORKERS) tests/null_gpu
+
+# The race needs the peer. If that cannot be installed, the other parts still run.
+gpu-check: $(VENV)/.developing
+	if $(HAS_GPU); then $(MAKE) $(VENV)/.racing || true; fi
+	$(BIN)/python -m tests.gpu.report $(ARGS)
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .
