@@ -18,6 +18,7 @@ class Consent(NamedTuple):
     trusted: bool = False  # --trust-plugins
     named: tuple[Source, ...] = ()  # the user's own `plugins`
     replacing: bool = False  # run.allow_change=[plugins]: those serve in place of any stored ones
+    accepts_edits: bool = False  # run.allow_change=[plugins], also where the user names none
 
 
 _NONE = Consent()
@@ -41,6 +42,10 @@ def load_named(names: Sequence[str], replacing: bool = False) -> list[Source]:
     sources = loading.load(names)
     consent.set(consent.get()._replace(named=tuple(sources), replacing=replacing))
     return sources
+
+
+def accept_edits() -> None:
+    consent.set(consent.get()._replace(accepts_edits=True))
 
 
 def loaded_for(name: str, hash: str) -> Source | None:
