@@ -18,7 +18,7 @@ def with_plugins(config: Config, where: Path) -> Config:
     else:
         sources = stored_sources(config, where)
         for (_, hash), source in zip(config.hashed_plugins, sources, strict=True):
-            if hash != source.hash:
+            if hash != source.hash and not trust.consent.get().accepts_edits:
                 raise UserError(
                     f"The plugin {source.name} has changed since {where} was saved, so the model may compute "
                     "something else. Undo the edit, or accept it with 'run.allow_change=[plugins]'."

@@ -13,6 +13,7 @@ from typing import Any
 from pretrain.arch.model import parameter_count
 from pretrain.config import Config
 from pretrain.config.changes import FREE_KEYS, changes, covers, describe, flatten, validation_changes
+from pretrain.config.private import shareable
 from pretrain.config.training import LENGTH_KEYS
 from pretrain.data.length import flops_per_token
 from pretrain.errors import UserError
@@ -71,7 +72,7 @@ def read_result(directory: RunDirectory, state: str) -> Result:
     return Result(
         path=directory.path,
         state=state,
-        config=directory.config(),
+        config=shareable(directory.config()),
         step=line.get("step", 0),
         loss=_number(line.get("loss")),
         val_loss=_number(line.get("val_loss")),
