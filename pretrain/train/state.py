@@ -1,6 +1,5 @@
 """A run as one rank holds it: the weights, the optimizer, the place in the data, and the way back to disk."""
 
-import gc
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -31,9 +30,8 @@ from pretrain.run.history import Cause, History, Progress, Segment
 from pretrain.run.preflight import Job
 from pretrain.run.rollback import rewind
 from pretrain.run.start import Start, check_checkpoints, decide_start
+from pretrain.train.garbage import scheduled_collection
 from pretrain.train.watchdog import Watchdog
-
-COLLECT_EVERY = 10
 
 
 class Diverged(Failure):
@@ -85,23 +83,22 @@ class Run:
 
     def remaining_steps(self) -> Iterator[int]:
         """After a rollback, the steps go back too."""
-        # Left to itself, the garbage collector would hold up another rank at every step.
-        gc.freeze()
-        gc.disable()
-        try:
+        with scheduled_collection() as after_step:
             while self.progress.step < self.last_step:
                 yield self.progress.step + 1
                 self.watchdog.progress(self.progress.step)
-                if self.progress.step % COLLECT_EVERY == 0:
-                    gc.collect()
-        finally:
-            gc.unfreeze()
-            gc.enable()
+                after_step(self.progress.step)
 
     def batch(self, step: int) -> Batch:
         batch = self._loader(step).batch(step)
         self.watchdog.batches += 1
         return batch
+
+    def peek_batch(self, step: int) -> Batch | None:
+        """The batch that the loader has read ahead. It changes nothing."""
+        if self._reading is None or step > self.last_step:
+            return None
+        return self._reading[1].peek(step)
 
     def advance(self, step: int, updated: bool) -> None:
         self.progress.step = step
