@@ -129,6 +129,9 @@ def test_gloo_is_given_the_interface_to_the_store_where_it_would_listen_on_loopb
         ({}, False, ["True", "False"], None),
         ({"PYTORCH_ALLOC_CONF": "max_split_size_mb:512", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}, True, [], None),
         ({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, True, [], "0"),
+        ({"NCCL_GRAPH_REGISTER": "0"}, True, ["True"], "0"),
+        ({"NCCL_GRAPH_REGISTER": "1"}, True, [], "1"),
+        ({"NCCL_GRAPH_REGISTER": "1", "PYTORCH_ALLOC_CONF": "expandable_segments: True"}, True, [], "0"),
     ],
 )
 def test_segments_expand_unless_the_user_or_the_driver_refuses(variables, works, settings, registers):
@@ -144,4 +147,19 @@ def test_segments_expand_unless_the_user_or_the_driver_refuses(variables, works,
     assert [call.args[0] for call in setter.call_args_list] == [
         f"expandable_segments:{on}" for on in settings
     ]
-    assert log.warning.called == ("CUDA_DEVICE_MAX_CONNECTIONS" in variables)
+    overridden = variables.get("NCCL_GRAPH_REGISTER", registers) != registers
+    assert log.warning.called == ("CUDA_DEVICE_MAX_CONNECTIONS" in variables or overridden)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "variables", "ordered"),
+    [("13.0", {}, "1"), ("13.0", {"NCCL_LAUNCH_ORDER_IMPLICIT": "0"}, "0"), (None, {}, None)],
+)
+def test_nccl_keeps_the_hosts_order_across_communicators(cuda, variables, ordered):
+    with (
+        mock.patch.object(os, "environ", variables | {"PYTORCH_ALLOC_CONF": "expandable_segments:False"}),
+        mock.patch.object(torch.version, "cuda", cuda),
+    ):
+        gpu_settings.apply(torch.device("cuda", 0), 0)
+        assert os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") == ordered
+        assert os.environ["NCCL_GRAPH_MIXING_SUPPORT"] == "1"
