@@ -15,6 +15,7 @@ import torch.distributed as dist
 from pretrain.comm import environment, gloo, gpu_settings
 from pretrain.comm.group import Group
 from pretrain.comm.placement import placed_rank
+from pretrain.comm.store import open_store
 from pretrain.comm.timer import PhaseTimer
 from pretrain.console import log
 from pretrain.errors import BadHost, MachineFault, UserError
@@ -61,14 +62,11 @@ class World:
         if size == 1:
             return World(0, 1, device)
         timeout = timedelta(seconds=timeout_s)
-        gloo.allow_all_files()
-        serving = environment.serves_store()
-        host, port = environment.meeting_point()
-        server = dist.TCPStore(host, port, size, serving, timeout, multi_tenant=True)
+        server = open_store(timeout, size)
         # torchrun's store outlives a restart, and would hand out the dead ranks' ports.
         store = dist.PrefixStore(f"start-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
         if size > local_size:
-            gloo.choose_interface(store, host)
+            gloo.choose_interface(store, environment.meeting_point()[0])
         if device.type == "cuda":
             gpu_settings.apply(device, local_rank)
         rank = placed_rank(store, rank, size, local_size)

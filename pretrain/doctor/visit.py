@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from pretrain.comm import environment, gloo
+from pretrain.comm import environment
+from pretrain.comm.store import open_store
 from pretrain.console import log
 from pretrain.errors import Failure
 from pretrain.plugins.blame import is_lost_peer
@@ -54,12 +55,10 @@ class Visit:
         self._store = self._connect() if self.size > 1 else dist.HashStore()
 
     def _connect(self) -> Any:
-        gloo.allow_all_files()
-        (host, port), serving = environment.meeting_point(), environment.serves_store()
-        limit = timedelta(seconds=self.timeout)
         try:
-            store = dist.TCPStore(host, port, None, serving, limit, False, multi_tenant=True)
+            store = open_store(timedelta(seconds=self.timeout))
         except RuntimeError as error:
+            host, port = environment.meeting_point()
             log.error(
                 "%s cannot reach the first node at %s, port %d: %s. Check the route and the firewall, or "
                 "export MASTER_ADDR and MASTER_PORT.",
