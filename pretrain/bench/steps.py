@@ -34,8 +34,9 @@ def _time_steps(
     config: Config, corpus: Corpus | None, world: World, repeats: int
 ) -> tuple[dict[str, Any], torch.dtype]:
     engine = Engine(config, world)
+    optimizer = Optimizer(engine)  # before there are weights, which its graph's check would have to copy
     engine.initialize()
-    optimizer, timer = Optimizer(engine), engine.timer
+    timer = engine.timer
 
     def step(number: int, batch_of: Callable[[int], Batch]) -> dict[str, float]:
         timer.seconds.clear()

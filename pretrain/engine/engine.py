@@ -20,7 +20,7 @@ from pretrain.data.batch import Batch
 from pretrain.engine.bucket import Bucket
 from pretrain.engine.coded_gathers import CodedGathers
 from pretrain.engine.fp8 import Fp8Linears, check_device
-from pretrain.engine.graphs import PASSES, Graphs, Work
+from pretrain.engine.graphs import FORWARD_BACKWARD, Capturable, Graphs, ReplayCheck
 from pretrain.engine.metrics import StepMetrics, StepResult
 from pretrain.engine.micro_batches import DeviceBatch, MicroBatch, Splitter
 from pretrain.engine.pieces import Piece
@@ -30,6 +30,7 @@ from pretrain.engine.trace import ROUNDING, Trace
 from pretrain.model.cache import KeyValueCache
 from pretrain.model.ends import Head
 from pretrain.model.parts import Parts
+from pretrain.model.plugin_check import check_plugin_layers
 from pretrain.model.randomness import initial_values
 from pretrain.model.units import build_unit
 from pretrain.model.whole import plain_inputs
@@ -63,6 +64,9 @@ class Engine:
             config.train.kernels, world.device, self.dtype, config.train.deterministic, odd
         )
 
+        with self.kernels.in_use():
+            self.plugin_traits = check_plugin_layers(config, world.device, self.dtype)
+
         self.everyone = world.group("everyone", [list(range(world.size))])
         self._axes = Axes.connect(config, plan.mesh, world)
         # All ranks take part in forming a bucket's groups, even those that hold none of it.
@@ -94,6 +98,8 @@ class Engine:
         self.graphs = Graphs(config, world)
         self._repeats = config.train.deterministic or world.device.type == "cpu"
         self.trace = Trace(self._repeats, world.device)
+        self._peek_batch: Callable[[int], Batch | None] = lambda step: None
+        self._prefetched: tuple[Batch, DeviceBatch] | None = None
 
     @property
     def dtype_name(self) -> str:
@@ -132,26 +138,38 @@ class Engine:
     def rows(self, global_rows: int) -> range:
         return share(global_rows, self.plan.mesh.dp, self.place.dp)
 
+    def prefetch_from(self, peek_batch: Callable[[int], Batch | None]) -> None:
+        """`peek_batch` gives the batch that a step is going to get, or None if it is not known yet."""
+        self._peek_batch = peek_batch
+
     def forward_backward(self, batch: Batch) -> StepResult:
-        return self.accumulate(batch).read()
+        metrics = self.accumulate(batch)
+        self._prefetch(batch.step + 1)  # the device is busy until the read, so this costs no time
+        return metrics.read()
 
     def accumulate(self, batch: Batch) -> StepMetrics:
-        """A step's work on the device, with no read by the host."""
-        run = self._traced_passes if self.config.guard.replay else self._passes
-        passes = Work(
-            PASSES,
-            self,
-            lambda inputs: run(inputs[0]),
-            self._digest,
-            0 if self._repeats else ROUNDING,
-            written=lambda: [shard.gradient for shard in self.shards],
-            reset=self._reset_buckets,
-        )
+        """Launches forward and backward for all micro-batches, with no read by the host."""
+        passes = self._traced_passes if self.config.guard.replay else self._passes
+        work = Capturable(FORWARD_BACKWARD, self, lambda inputs: passes(inputs[0]), self._reset_buckets)
+        check = ReplayCheck(self._poison_gradients, self._digest, 0 if self._repeats else ROUNDING)
         with self.kernels.in_use():
-            # A graph is captured anew when the uncoded buckets change.
-            self.graphs.run(passes, (self._splitter.upload(batch, training=True), self._codes.prepare()))
+            device_batch = self._on_device(batch)
+            self._splitter.dense = device_batch.dense
+            uncoded_buckets = self._codes.prepare()  # an input, so that a change captures the graph anew
+            self.graphs.run(work, (device_batch, uncoded_buckets), check)
         self.placement.record(self.metrics)
         return self.metrics.snapshot()
+
+    def _prefetch(self, step: int) -> None:
+        if batch := self._peek_batch(step):
+            self._prefetched = (batch, self._splitter.upload(batch, training=True))
+
+    def _on_device(self, batch: Batch) -> DeviceBatch:
+        prefetched = self._prefetched
+        self._prefetched = None
+        if prefetched and prefetched[0] is batch:  # after a rollback it is another
+            return prefetched[1]
+        return self._splitter.upload(batch, training=True)
 
     def _traced_passes(self, batch: DeviceBatch) -> None:
         with self.trace.recording():
@@ -170,6 +188,11 @@ class Engine:
                     self.metrics.add_squares(squares := kernels.sum_of_squares(gradient))
                     self.trace.note([squares])
         self.metrics.reduce(self.everyone)
+
+    def _poison_gradients(self) -> None:
+        """Or a graph that did nothing would pass its check."""
+        for shard in self.shards:
+            shard.gradient.fill_(torch.nan)
 
     def _digest(self) -> Tensor:
         norms = [kernels.sum_of_squares(shard.gradient).sqrt() for shard in self.shards]
@@ -218,9 +241,9 @@ class Engine:
 
     @contextmanager
     def outside_training(self) -> Iterator[None]:
-        """Shapes vary there, and each would be compiled anew."""
+        """Shapes vary there, and each would be compiled, or planned by cuDNN, anew."""
         uncompiled = torch.compiler.set_stance("force_eager") if self.config.train.compile else nullcontext()
-        with self.kernels.in_use(), self.graphs.paused(), uncompiled:
+        with self.kernels.for_varying_shapes.in_use(), self.graphs.paused(), uncompiled:
             yield
 
     def _new_hidden(self, micro_batch: MicroBatch) -> Tensor:

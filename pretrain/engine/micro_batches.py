@@ -99,8 +99,7 @@ class Splitter:
                 later = np.where(np.diff(batch.document_starts) == 0, later, -1)
             later = np.pad(later, ((0, 0), (0, 1)), constant_values=-1)
             ahead = self._put(np.stack([spread(batch.tokens[:, 1:], 0), spread(later, -1)], -1))
-        if training:
-            self.dense = not config.model.sparse_attention.is_on_at(batch.step)
+        dense = not config.model.sparse_attention.is_on_at(batch.step) if training else self.dense
         scored = batch.scored.sum() if training and batch.scored is not None else None
         return DeviceBatch(
             self._put(spread(batch.tokens[:, :-1], 0)),
@@ -120,7 +119,7 @@ class Splitter:
             batch.global_rows,
             batch.step if training and self._steps_vary else None,
             ahead,
-            self.dense,
+            dense,
             *local,
         )
 

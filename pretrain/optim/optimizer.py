@@ -9,7 +9,7 @@ from pretrain import kernels
 from pretrain.arch.specs import state_name
 from pretrain.data.length import total_steps
 from pretrain.engine.engine import Engine
-from pretrain.engine.graphs import Work
+from pretrain.engine.graphs import Capturable, ReplayCheck
 from pretrain.engine.pieces import Piece
 from pretrain.kernels.ops.updates import rates
 from pretrain.optim.methods.cautious import CautiousDecay
@@ -22,6 +22,7 @@ from pretrain.optim.owners import Owners
 from pretrain.optim.peak import momentum_at
 from pretrain.optim.rms import RmsMeter
 from pretrain.optim.rules.base import Rates, ShardState, build_rule
+from pretrain.optim.rules.plugin_check import check_plugin_rule
 from pretrain.registry import RULES
 
 # By config key, in the order in which they act.
@@ -41,6 +42,7 @@ class Optimizer:
         self._rules = {
             rule: build_rule(rule, config, engine.dtype) for rule in {name, *(each.rule for each in states)}
         }
+        check_plugin_rule(config, engine.world.device, engine.dtype, engine.world.size)
         self._owners = Owners(engine, self._rules[name]) if RULES[name].whole_matrices else None
         self._methods = [
             method(engine, states) for key, method in METHODS.items() if getattr(config.optim, key)
@@ -49,7 +51,10 @@ class Optimizer:
             self._methods.insert(0, HoldZeros(engine, states))
         if any(method.replaces_decay for method in self._methods):
             states = [each._replace(weight_decay=0.0) if each.rule == "muon" else each for each in states]
-        self._states, self._total_steps = states, total_steps(config)
+        self._states = states
+        self._total_steps = total_steps(config)
+        if engine.graphs.enabled:
+            self._validate_graph()
 
     def pieces(self) -> list[Piece]:
         sharded = [
@@ -73,11 +78,17 @@ class Optimizer:
         if momentum is None:
             momentum = momentum_at(engine.config, count, lr, count, self._total_steps)
         meter = RmsMeter(engine, measure)
-        work = Work("The update", self, functools.partial(self._step, meter), self._digest, 0, self._tensors)
         with engine.kernels.in_use(), engine.graphs.paused(measure):
-            engine.graphs.run(work, Rates(rates(engine.world.device, clip, lr, count, optim.betas, momentum)))
+            engine.graphs.run(self._capturable(meter), self._rates(clip, lr, count, momentum))
         engine.shards_changed()
         return meter.read()
+
+    def _capturable(self, meter: RmsMeter) -> Capturable:
+        return Capturable("The update", self, functools.partial(self._step, meter))
+
+    def _rates(self, clip: float, lr: float, count: int, momentum: float) -> Rates:
+        betas = self._engine.config.optim.betas
+        return Rates(rates(self._engine.world.device, clip, lr, count, betas, momentum))
 
     def _step(self, meter: RmsMeter, rates: Rates) -> None:
         with self._engine.timer.phase("optimizer"):
@@ -96,9 +107,41 @@ class Optimizer:
             for method in self._methods:
                 method.edit_weights()
 
-    def _tensors(self) -> list[Tensor]:
-        shards = [flat for state in self._states for flat in (state.shard.master, state.shard.gradient)]
-        return shards + [piece.data.view(-1) for piece in self.pieces()]
+    @torch.no_grad()
+    def _validate_graph(self) -> None:
+        """Checks the update's graph on random weights and gradients, and then puts everything back.
 
-    def _digest(self) -> Tensor:
-        return torch.stack([self._engine.metrics.mean_loss(), *map(kernels.sum_of_squares, self._tensors())])
+        A run makes its optimizer before it draws or loads its weights. All of the state is zero then, so the
+        check needs no copy of it, neither on the device nor on the host.
+        """
+        engine = self._engine
+        inputs = [flat for shard in engine.shards for flat in (shard.master, shard.gradient)]
+        slots = [piece.data.view(-1) for piece in self.pieces()]
+        generator = torch.Generator(engine.world.device)
+
+        def prepare() -> None:
+            generator.manual_seed(0)
+            for flat in inputs:
+                flat.normal_(std=0.02, generator=generator)
+            for flat in slots:
+                flat.zero_()
+
+        def digest() -> Tensor:
+            squares = [kernels.sum_of_squares(flat) for flat in inputs + slots]
+            return torch.stack(squares) if squares else torch.zeros(1)  # a rank may hold no shard
+
+        with engine.kernels.in_use():
+            backups = [
+                (flat, flat.to("cpu", copy=True)) for flat in inputs if kernels.sum_of_squares(flat).item()
+            ]
+            engine.graphs.dry_run(
+                self._capturable(RmsMeter(engine, enabled=False)),
+                self._rates(clip=0.5, lr=0.01, count=1, momentum=0.9),
+                ReplayCheck(prepare, digest),
+            )
+
+        for flat in inputs + slots:
+            flat.zero_()
+        for flat, backup in backups:
+            flat.copy_(backup)
+        engine.publish_weights()

@@ -54,7 +54,7 @@ def train_rank(job: Job, signals: Signals) -> None:
             watchdog.meet()
             job = replace(job, config=with_layout(config, world, directory))
             run = later.enter_context(closing(Run(job, world, watchdog)))
-            later.callback(run.engine.graphs.release)
+            later.callback(run.engine.graphs.close)
             later.callback(_let_save_finish, run)
             guard, first = Guard(run, signals), run.progress.step
             callbacks = Callbacks(run.config, run.is_leader and first < run.last_step)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import re
 from unittest import mock
 
@@ -120,10 +121,10 @@ def test_a_rate_that_is_baked_in_shows(alone, monkeypatch):
 def test_graphs_make_way_for_eager_work_where_memory_is_short(alone, monkeypatch):
     monkeypatch.setattr(Recorder, "captures", 0)
     train(alone, {}, "auto")
-    assert Recorder.captures == 2
+    assert Recorder.captures == 3  # the update's dry run, and the two that stay
     monkeypatch.setattr(Recorder, "roomy", False)
     assert replays_exactly(alone, {})
-    assert Recorder.captures > 4
+    assert Recorder.captures > 6
 
 
 @pytest.mark.parametrize(
@@ -183,11 +184,15 @@ def test_one_ranks_fault_takes_all_back_to_eager_steps_with_nothing_lost(fault, 
 
 def test_a_graph_that_does_nothing_fails_its_check(alone, monkeypatch):
     monkeypatch.setattr(Recorder, "capture", lambda recorder, work: lambda: None)
-    (eager, _, _), (found, [message], _) = (train(alone, {}, graph) for graph in (False, "auto"))
-    assert eager == found and message.endswith("its first replay differed from an eager run.")
+    (eager, _, _), (replayed, messages, _) = (train(alone, {}, graph) for graph in (False, "auto"))
+    assert eager == replayed
+    assert messages == [
+        f"warning: {part} will run eagerly: its first replay differed from an eager run."
+        for part in ("The update", "Forward and backward")
+    ]
 
 
-def test_an_update_that_replays_wrongly_is_undone_and_the_passes_keep_their_graph(alone, monkeypatch):
+def test_an_update_that_replays_wrongly_runs_eagerly_and_the_passes_keep_their_graph(alone, monkeypatch):
     update = primitives.adamw_
 
     def wrong(*call):
@@ -196,9 +201,52 @@ def test_an_update_that_replays_wrongly_is_undone_and_the_passes_keep_their_grap
     monkeypatch.setattr(primitives, "adamw_", wrong)
     (eager, _, _), (found, messages, replaying) = (train(alone, {}, graph) for graph in (False, "auto"))
     assert eager == found and replaying
-    assert messages[1:] == [
-        "warning: The update will run eagerly: its first replay differed from an eager run."
+    assert messages == [
+        "warning: The update will run eagerly: its first replay differed from an eager run.",
+        "info: Steps are replayed as CUDA graphs.",
     ]
+
+
+def bytes_copied_by_the_checks(world):
+    """In the order of a run, which makes its optimizer before its weights."""
+    config = small_config(**BASE | layout(shard_size=1))
+    copied = []
+    move = torch.Tensor.to
+
+    def counting_move(tensor, *arguments, **options):
+        if arguments[:1] == ("cpu",):
+            copied.append(tensor.nbytes)
+        return move(tensor, *arguments, **options)
+
+    with (
+        mock.patch.dict(graphs.RECORDERS, cpu=Recorder),
+        mock.patch.object(torch.Tensor, "to", counting_move),
+    ):
+        engine = Engine(config, world)
+        optimizer = optimizers.Optimizer(engine)
+        assert not any(piece.data.any() for piece in (*engine.pieces(), *optimizer.pieces()))
+        engine.initialize()
+        for step in 1, 2, 3:
+            result = engine.forward_backward(random_batch(config, step, engine.rows(4)))
+            optimizer.step(0.01, result.grad_norm, step)
+    assert engine.graphs.replaying
+    return sum(copied)
+
+
+def test_the_graphs_are_checked_without_a_copy_of_the_state():
+    assert run_ranks(2, bytes_copied_by_the_checks) == [0, 0]
+
+
+def train_without_graph_mixing(world):
+    with mock.patch.dict(os.environ, {"NCCL_GRAPH_MIXING_SUPPORT": "0"} if world.rank == 1 else {}):
+        _, messages, replaying = train(world, {}, "auto")
+    return messages, replaying
+
+
+def test_all_ranks_run_eagerly_if_nccl_forbids_collectives_beside_a_graph_on_any():
+    for [message], replaying in run_ranks(2, train_without_graph_mixing):
+        assert message.startswith("info: Steps run eagerly: NCCL_GRAPH_MIXING_SUPPORT=0")
+        assert not replaying
 
 
 def _spike_once_with_graphs():

@@ -126,11 +126,10 @@ class Recorder:
 
         return replay
 
-    def wait(self):
-        pass
-
     def has_room(self):
         return self.roomy
 
     def release(self):
         self.records.clear()
+
+    close = release

@@ -15,7 +15,9 @@ from pretrain.launcher.slurm import jobs
 from pretrain.launcher.slurm.estimate import partitions, smallest_gpu_node
 
 RANK_BYTES = 12 * GIB  # the runtime, NCCL, compilers and the loader
-COPIES = 3  # of the state: a save's buffer, and a graph's check of the update, with gradients
+# Of the state, over all nodes. One is the buffer of a save, in which only one replica of a shard takes part.
+# The other is room for unevenly filled nodes, and for the tensors that are in transit during a load.
+COPIES = 2
 MIB = 2**20
 
 
