@@ -6,10 +6,15 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend
 
+from pretrain.comm.world import World
+from pretrain.engine.engine import Engine
 from pretrain.kernels.backends import vendor
 from pretrain.kernels.backends.strides import head_spacing
 from pretrain.kernels.check import ALIGNED, Samples, compare
 from pretrain.kernels.registry import Kernels
+from pretrain.model.cache import KeyValueCache
+from pretrain.model.whole import LanguageModel
+from tests.support.configs import random_batch, small_config
 
 CPU, aten = torch.device("cpu"), torch.ops.aten
 CHOICES = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
@@ -93,6 +98,21 @@ def test_a_deterministic_run_declines_the_backward(reached):
     with Kernels(deterministic=True).in_use():
         for call in Samples(CPU, torch.bfloat16).calls("attention_backward"):
             assert vendor.attention_backward(*call) is NotImplemented
+
+
+def test_only_training_reaches_the_kernels_that_plan_each_shape(reached):
+    config = small_config(**{"model.head_dim": 16, "train.precision": "fp32", "data.mask_documents": False})
+    offered = {name: [kernel] for name, kernel in vendor.load(CPU).items() if name.startswith("attention")}
+    batch, ids = random_batch(config, 1, range(7)), torch.zeros(2, 5, dtype=torch.long)
+    with patch("pretrain.kernels.choose", return_value=Kernels(True, CPU, False, offered)):
+        engine = Engine(config, World(0, 1, CPU))
+        engine.initialize()
+        engine.score(batch)
+        engine.logits(ids, KeyValueCache())
+        LanguageModel(config)(ids)
+        assert not reached
+        engine.forward_backward(batch)
+        assert reached
 
 
 def test_torch_is_asked_once_for_each_layout():

@@ -3,6 +3,9 @@
 import contextlib
 import multiprocessing
 import os
+import re
+import subprocess
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -174,3 +177,19 @@ def compiled(names, dtype, rows, width, copy_engine=False, options=False):
         (f"{x.src.fn.__module__}.{x.name}", x.metadata._asdict(), x.asm.get("ptx") or x.asm["amdgcn"])
         for x in _compiled.values()
     ]
+
+
+def spilled_bytes(name, call):
+    """For each kernel that this call launches on an NVIDIA target, the bytes of stack in a thread."""
+    from triton import knobs
+
+    _compiled.clear()
+    offered()[name](*call)
+    spills = {}
+    for binary in _compiled.values():
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(binary.asm["cubin"])
+            file.flush()
+            usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        spills[binary.name] = int(re.search(r"STACK:(\d+)", usage)[1])
+    return spills

@@ -22,3 +22,14 @@ def spaced(x: Tensor) -> tuple[Tensor, int]:
     """x, or a copy if it has no `head_spacing`, and that spacing."""
     spacing = head_spacing(x)
     return (x, spacing) if spacing else (x.contiguous(), x.shape[2])
+
+
+def spaced_with_gaps(x: Tensor) -> tuple[Tensor, int, int]:
+    """As `spaced`, and how many heads lie unused between two sequences.
+
+    The rows of a key-value cache have such gaps, since each has room for the tokens to come.
+    """
+    batch, tokens, _, size = x.shape
+    if batch > 1 and not head_spacing(x) and (spacing := head_spacing(x[:1])) and x.stride(0) % size == 0:
+        return x, spacing, x.stride(0) // size - tokens * spacing
+    return *spaced(x), 0

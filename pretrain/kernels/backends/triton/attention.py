@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pretrain.kernels.backends.results import by_query, starting_lse
-from pretrain.kernels.backends.strides import spaced
+from pretrain.kernels.backends.strides import spaced, spaced_with_gaps
 from pretrain.kernels.backends.triton.tiles import (
     block_for,
     blocks,
@@ -120,14 +120,17 @@ def _finite(x):
     return tl.where(x == _NOTHING, 0.0, x)
 
 
-@triton.jit(do_not_specialize=[*_COUNTS, "choice"])
+@triton.jit(do_not_specialize=[*_COUNTS, "choice", "k_gap", "v_gap"])
 def _forward(
     Q, K, V, First, Order, Before, Out, Lse, queries, keys, offset, heads, key_heads, scale,
-    q_spacing, k_spacing, v_spacing, cap, reach, choices, choice,
+    q_spacing, k_spacing, v_spacing, cap, reach, choices, choice, k_gap, v_gap,
     SIZE: tl.constexpr, PADDED: tl.constexpr, V_SIZE: tl.constexpr, V_PADDED: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
+    """A gap is the number of unused heads between two sequences, as in a key-value cache."""
     sequence, head, block = _place(queries, heads, OWN)
+    K += sequence * k_gap * SIZE
+    V += sequence * v_gap * V_SIZE
     i = span(tl.cdiv(queries, OWN) - 1 - block, OWN)  # the longest rows start first
     if Order is not None:
         row = (sequence * heads + head) * choices + choice
@@ -213,7 +216,13 @@ def _key_gradient(
     v = _read(V, v_spacing, sequence, key_head, j, keys, V_SIZE, V_PADDED)
     if Order is None:
         begin = tl.maximum(block * OWN - offset, 0) // STEP * STEP
-        end = queries if First is None else tl.load(Ends + sequence * tl.cdiv(keys, OWN) + block)
+        # Key j is seen by the queries j - offset <= i < ends[j]. That stays the same throughout the loop,
+        # where loading each query's `first` would spill registers.
+        if First is None:
+            end = queries
+        else:
+            ends = tl.load(Ends + sequence * keys + j, j < keys, other=0)
+            end = tl.max(ends)
     grad_k, grad_v = tl.zeros((OWN, PADDED), tl.float32), tl.zeros((OWN, V_PADDED), tl.float32)
     for member in range(heads // key_heads if Order is None else heads // key_heads * choices):
         head = key_head * (heads // key_heads) + (member if Order is None else member // choices)
@@ -230,13 +239,17 @@ def _key_gradient(
             grad = tl.load(Grad + at, inside, other=0.0)
             row = (sequence * heads + head) * queries + i
             lse, expected = load_fp32(Lse + row, i < queries), load_fp32(Expected + row, i < queries)
-            if Order is None:
-                low, high = _seen(First, sequence, i, queries, keys, offset)
             scores = dot(k, tl.trans(q)) * (scale * _LOG2_E)
             if cap is not None:
                 scores = soft_cap(scores, cap * _LOG2_E)
             p = tl.exp2(scores - (lse * _LOG2_E)[None, :])
-            p = tl.where((j[:, None] >= low[None, :]) & (j[:, None] <= high[None, :]), p, 0.0)
+            if Order is None:
+                seen = i[None, :] >= (j - offset)[:, None]
+                if First is not None:
+                    seen &= i[None, :] < ends[:, None]
+            else:
+                seen = (j[:, None] >= low[None, :]) & (j[:, None] <= high[None, :])
+            p = tl.where(seen, p, 0.0)
             grad_v = dot(p.to(grad.dtype), grad, grad_v)
             if cap is not None:
                 p *= cap_slope(scores, cap * _LOG2_E)
@@ -247,21 +260,11 @@ def _key_gradient(
     tl.store(GradV + value_at, grad_v, has_value)
 
 
-def _operands(
-    q: Tensor, k: Tensor, v: Tensor, offset: int, scale: float | None, softcap: float | None
-) -> tuple[tuple[Tensor, ...], tuple[float | None, ...]]:
-    """q, k and v as the kernels can read them, and the numbers that every kernel takes."""
-    (_, queries, heads, size), (_, keys, key_heads, _) = q.shape, k.shape
-    (q, q_spacing), (k, k_spacing), (v, v_spacing) = spaced(q), spaced(k), spaced(v)
-    counts = queries, keys, min(offset, keys), heads, key_heads
-    return (q, k, v), (
-        *counts,
-        float(scale or size**-0.5),
-        q_spacing,
-        k_spacing,
-        v_spacing,
-        optional(softcap),
-    )
+def _sizes(q: Tensor, k: Tensor, offset: int, scale: float | None) -> tuple[float, ...]:
+    """The numbers that every kernel takes after its tensors."""
+    _, queries, heads, size = q.shape
+    _, keys, key_heads, _ = k.shape
+    return queries, keys, min(offset, keys), heads, key_heads, float(scale or size**-0.5)
 
 
 def _sorted(first: Tensor | None, block: int | None) -> tuple[Tensor | None, Tensor | None, int | None]:
@@ -270,6 +273,23 @@ def _sorted(first: Tensor | None, block: int | None) -> tuple[Tensor | None, Ten
         return packed(first)[0], None, None
     starts, order = first.int().contiguous().sort(stable=True)
     return starts, order.int(), first.shape[2]
+
+
+def _query_ranges(
+    first: Tensor | None, keys: int, block: int | None, tile: int
+) -> tuple[Tensor | None, Tensor | None]:
+    """Where the queries that see each key begin and end. In sparse attention, for each tile of keys."""
+    if first is None:
+        return None, None
+
+    def count_starting_before(limits: Tensor) -> Tensor:
+        return torch.searchsorted(first, limits.repeat(*first.shape[:-1], 1), out_int32=True)
+
+    if block is None:  # the causal rule gives the beginning
+        return None, count_starting_before(torch.arange(1, keys + 1, dtype=first.dtype, device=first.device))
+    tile_starts = torch.arange(0, keys, tile, dtype=first.dtype, device=first.device)
+    tile_ends = (tile_starts + tile).clamp(max=keys)
+    return count_starting_before(tile_starts - (block - 1)), count_starting_before(tile_ends)
 
 
 def _grid(x: Tensor, tile: dict[str, int]) -> tuple[int]:
@@ -292,12 +312,18 @@ def attention_forward(
     if size > LARGEST_HEAD:
         return NotImplemented
     tile = _tile(size, v.shape[3], q.dtype.itemsize, has_room(q.device), False)
-    qkv, sizes = _operands(q, k, v, offset, scale, softcap)
-    (first, order, choices), out = _sorted(first, block), by_query(q, v.shape[3], block)
+    q, q_spacing = spaced(q)
+    k, k_spacing, k_gap = spaced_with_gaps(k)
+    v, v_spacing, v_gap = spaced_with_gaps(v)
+    first, order, choices = _sorted(first, block)
+    sizes = *_sizes(q, k, offset, scale), q_spacing, k_spacing, v_spacing, optional(softcap), block, choices
+    out = by_query(q, v.shape[3], block)
     before = starting_lse(q, sinks) if choices or sinks is not None else None
     lse = q.new_empty(batch, heads, queries, dtype=torch.float32) if before is None else before
     for choice in range(choices) if choices else [None]:
-        _forward[_grid(q, tile)](*qkv, first, order, before, out, lse, *sizes, block, choices, choice, **tile)
+        _forward[_grid(q, tile)](
+            q, k, v, first, order, before, out, lse, *sizes, choice, k_gap, v_gap, **tile
+        )
     return out.to(q.dtype), lse
 
 
@@ -318,20 +344,16 @@ def attention_backward(
     if q.shape[3] > LARGEST_HEAD:
         return NotImplemented
     tile = _tile(q.shape[3], v.shape[3], q.dtype.itemsize, has_room(q.device), True)
-    qkv, sizes = _operands(q, k, v, offset, scale, softcap)
-    (first, order, choices), begins, ends, own = _sorted(first, block), None, None, tile["OWN"]
-    if first is not None:  # for each block of keys, the first query that starts after it
-        limits = torch.arange(own, k.shape[1] + own, own, dtype=first.dtype, device=q.device)
-        limits = limits.repeat(*first.shape[:-1], 1)
-        if block is None:
-            ends = torch.searchsorted(first, limits, out_int32=True)
-        else:  # and the first that reaches it
-            ends = torch.searchsorted(first, limits.clamp(max=k.shape[1]), out_int32=True)
-            begins = torch.searchsorted(first, limits - (own + block - 1), out_int32=True)
-    shared = grad.contiguous(), *qkv, lse.contiguous(), first, order, lse.new_empty(lse.shape)
+    q, q_spacing = spaced(q)
+    k, k_spacing = spaced(k)
+    v, v_spacing = spaced(v)
+    first, order, choices = _sorted(first, block)
+    sizes = *_sizes(q, k, offset, scale), q_spacing, k_spacing, v_spacing, optional(softcap), block, choices
+    begins, ends = _query_ranges(first, k.shape[1], block, tile["OWN"])
+    shared = grad.contiguous(), q, k, v, lse.contiguous(), first, order, lse.new_empty(lse.shape)
     out, grad_q = out.contiguous(), by_query(q, q.shape[3], block)
     grad_k, grad_v = k.new_empty(k.shape), v.new_empty(v.shape)
     for choice in range(choices) if choices else [None]:
-        _query_gradient[_grid(q, tile)](*shared, out, grad_q, *sizes, block, choices, choice, **tile)
-    _key_gradient[_grid(k, tile)](*shared, begins, ends, grad_k, grad_v, *sizes, block, choices, **tile)
+        _query_gradient[_grid(q, tile)](*shared, out, grad_q, *sizes, choice, **tile)
+    _key_gradient[_grid(k, tile)](*shared, begins, ends, grad_k, grad_v, *sizes, **tile)
     return grad_q.to(q.dtype), grad_k, grad_v
