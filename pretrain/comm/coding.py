@@ -1,23 +1,22 @@
 """A lossless code of fixed length for bf16 weights, after ZipServ's.
 
 Most weights of a block have one of seven neighbouring exponents. Three bits say which, or that the exponent
-is the next in an escape area. Sign and mantissa keep their byte. So a code holds, in this order:
-a byte for each weight, three for each eight weights, the lowest of the seven for each block, and the escapes.
+is the next in an escape area. Sign and mantissa keep their byte. sharding/code_layout.py lists the parts.
+A GPU decodes in one pass, with the Triton version of `kernels.decode_weights_`.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pretrain.sharding.cuts import CODE_BLOCK, code_sizes
+from pretrain.sharding.code_layout import CODE_BLOCK, CODE_SEGMENT, ESCAPE, code_sizes
 
-ESCAPE = 7
 ELEMENTS_AT_ONCE = 2**24  # bounds the temporaries
 
 
 def _spans(length: int, shards: int) -> list[tuple[slice, slice, slice]]:
-    """Runs of whole blocks: their places among the weights, the three-bit codes and the blocks."""
-    step = max(1, ELEMENTS_AT_ONCE // (shards * CODE_BLOCK)) * CODE_BLOCK
+    """Runs of whole segments: their places among the weights, the three-bit digits and the blocks."""
+    step = max(1, ELEMENTS_AT_ONCE // (shards * CODE_SEGMENT)) * CODE_SEGMENT
     return [
         (
             slice(at, at + step),
@@ -54,9 +53,9 @@ def _repacked(digits: Tensor, bits: int, new_bits: int) -> Tensor:
 
 def encode_(code: Tensor, shard: Tensor) -> Tensor:
     """Fills `code`, and returns whether the escapes overflowed their area, which makes it useless."""
-    rests, packed, lowest, escapes = code.split(code_sizes(len(shard)))
+    rests, packed, escape_starts, lowest, escapes = code.split(code_sizes(len(shard)))
     pairs, room = shard.view(torch.uint8).view(-1, 2), len(escapes)
-    found, seen = escapes.new_zeros(room + 1), shard.new_zeros((), dtype=torch.int64)
+    rare, seen = escapes.new_zeros(room + 1), shard.new_zeros((), dtype=torch.int64)
     for weights, triples, blocks in _spans(len(shard), 1):
         low, high = pairs[weights].unbind(-1)
         rests[weights], exponents = high & 0x80 | low & 0x7F, high << 1 | low >> 7
@@ -65,15 +64,17 @@ def encode_(code: Tensor, shard: Tensor) -> Tensor:
         digits = (exponents - _for_each_weight(lowest[blocks], len(low))).clamp_(max=ESCAPE)
         packed[triples], escaped = _repacked(digits, 3, 8), digits == ESCAPE
         counts = escaped.cumsum(0) + seen
-        found.scatter_(0, (counts - 1).where(escaped, room).clamp_(max=room), exponents)
+        starts = counts[::CODE_SEGMENT] - escaped[::CODE_SEGMENT].long()
+        escape_starts.view(torch.int32).narrow(0, weights.start // CODE_SEGMENT, len(starts)).copy_(starts)
+        rare.scatter_(0, (counts - 1).where(escaped, room).clamp_(max=room), exponents)
         seen = counts[-1]
-    escapes.copy_(found[:room])
+    escapes.copy_(rare[:room])
     return seen > room
 
 
 def decode_(shards: Tensor, codes: Tensor) -> None:
-    """codes [shards, bytes] -> shards [shards, weights]"""
-    rests, packed, lowest, escapes = codes.split(code_sizes(shards.shape[1]), 1)
+    """codes [shards, bytes] -> shards [shards, weights]. It counts the escapes itself, in order."""
+    rests, packed, _, lowest, escapes = codes.split(code_sizes(shards.shape[1]), 1)
     pairs, seen = shards.view(torch.uint8).unflatten(1, (-1, 2)), codes.new_zeros(1, dtype=torch.int64)
     for weights, triples, blocks in _spans(shards.shape[1], len(shards)):
         digits, rest = _repacked(packed[:, triples], 8, 3), rests[:, weights]

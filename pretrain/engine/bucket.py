@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pretrain import kernels
 from pretrain.arch.specs import Shape
-from pretrain.comm.coding import decode_, encode_
+from pretrain.comm.coding import encode_
 from pretrain.comm.group import Pending
 from pretrain.comm.world import World
 from pretrain.engine.pieces import Shard
-from pretrain.sharding.cuts import code_sizes, joined_sets
+from pretrain.sharding.code_layout import code_sizes
+from pretrain.sharding.cuts import joined_sets
 from pretrain.sharding.plan import BucketPlan, Plan
 
 
@@ -117,7 +119,7 @@ class Bucket:
 
         def finish() -> None:
             arrival.wait()
-            decode_(self._weights.view(len(codes), -1), codes)
+            kernels.decode_weights_(self._weights.view(torch.int16).view(len(codes), -1), codes)
 
         return Pending(finish)
 

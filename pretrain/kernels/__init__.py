@@ -41,7 +41,7 @@ from pretrain.kernels.ops.head import head_loss
 from pretrain.kernels.ops.linear import joined_linear, linear
 from pretrain.kernels.ops.newton_schulz import newton_schulz_
 from pretrain.kernels.ops.updates import adamw_, apply_update_, muon_momentum_
-from pretrain.kernels.primitives import sum_of_squares
+from pretrain.kernels.primitives import decode_weights_, sum_of_squares
 from pretrain.kernels.reference import Dropout, HeadLoss, soft_cap
 from pretrain.kernels.transfer import to_device
 
@@ -61,6 +61,7 @@ __all__ = [
     "choose",
     "combine",
     "configure",
+    "decode_weights_",
     "document_mask",
     "dropout_add",
     "embedding",

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from pretrain.comm.coding import encode_
 from pretrain.kernels import fp8
 from pretrain.kernels.blocks import chosen_blocks
 from pretrain.kernels.ops.updates import rates
 from pretrain.kernels.reference import ACTIVATIONS, GATED
 from pretrain.kernels.registry import PLAIN, Call, Kernel
+from pretrain.sharding.code_layout import code_sizes
 
 ALIGNED = 272, 256  # rows and width that span several tiles of each GPU kernel
 _FAMILIES = {  # a method of Samples, and the primitives whose calls it makes
@@ -35,6 +37,7 @@ _FAMILIES = {  # a method of Samples, and the primitives whose calls it makes
     "_rows": ("embedding_backward_", "permute", "combine", "combine_backward"),
     "_fp8": ("quantize", "scaled_matmul_", "add_into_"),
     "_updates": ("muon_momentum_", "apply_update_", "adamw_", "sum_of_squares"),
+    "_codes": ("decode_weights_",),
 }
 
 
@@ -247,6 +250,9 @@ class Samples:
         q, k, v = self.values(2, queries, 8, size).split_with_sizes([4, 2, 2], 2)  # one joined projection
         for _, first, offset in masks[:2]:
             yield "attention_forward", q, k, v, first, offset
+        k, v = self.values(2, 2, queries + 9, 2, size)[:, :, 1 : queries + 3]  # a cache, with room to spare
+        for first in None, window:
+            yield "attention_forward", q, k, v, first, 2
 
     def _in_blocks(self, q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, *rest: Any) -> Call:
         """Of one sequence. Blocks are shorter where they must fit in its documents."""
@@ -297,15 +303,25 @@ class Samples:
             yield "adamw_", *state, now, *constants, flat().bfloat16() if copy else None
         yield "sum_of_squares", flat()
 
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
+    def _codes(self) -> Iterator[Call]:
+        """Three shards, whose blocks differ in their scale, and so in their windows."""
+        runs = -(-self.rows * self.width // 64)
+        scales = 2.0 ** (torch.arange(runs) // 8 % 40 - 20)
+        shards = (torch.randn(3, runs, 64, generator=self.generator) * scales[:, None]).bfloat16().flatten(1)
+        codes = torch.empty(3, sum(code_sizes(64 * runs)), dtype=torch.uint8)
+        for code, shard in zip(codes, shards, strict=True):
+            encode_(code, shard)
+        bits = torch.zeros(shards.shape, dtype=torch.int16, device=self.device)
+        yield "decode_weights_", bits, codes.to(self.device)
 
 
 def _in_float64(value: Any) -> Any:
+    """A tensor is always copied, so that the reference and the kernel never write to the same one."""
     if isinstance(value, torch.dtype):
         return torch.float64
-    return value.to(torch.float64, copy=True) if _is_float(value) else value
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(torch.float64 if value.is_floating_point() else value.dtype, copy=True)
 
 
 def _outcome(kernel: Kernel, call: Call) -> list[Tensor] | None:
@@ -313,7 +329,7 @@ def _outcome(kernel: Kernel, call: Call) -> list[Tensor] | None:
     result = kernel(*call)
     if result is NotImplemented:
         return None
-    return [value for value in tree_leaves((result, call)) if _is_float(value)]
+    return [value for value in tree_leaves((result, call)) if isinstance(value, Tensor)]
 
 
 def compare(name: str, kernel: Kernel, call: Call) -> str | None:
@@ -328,6 +344,10 @@ def compare(name: str, kernel: Kernel, call: Call) -> str | None:
     for got, exact in zip(found, wanted, strict=True):
         if got.shape != exact.shape:
             return f"shape {tuple(got.shape)} instead of {tuple(exact.shape)}"
+        if not got.is_floating_point():
+            if not torch.equal(got, exact):
+                return f"{int((got != exact).sum())} wrong integers among {got.numel()}"
+            continue
         tolerance = 2e-2 if coarse_inputs or got.dtype.itemsize == 2 else 2e-5
         if name == "quantize":  # a cast has one right answer
             tolerance = 0

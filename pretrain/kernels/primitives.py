@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pretrain.comm import coding
 from pretrain.kernels import reference
 from pretrain.kernels.reference import Dropout, accumulation_dtype, upcast
 from pretrain.kernels.registry import primitive
@@ -569,3 +570,12 @@ def adamw_(
 def sum_of_squares(flat: Tensor) -> Tensor:
     """A float64 scalar. In parts, since a float64 copy of a whole bucket would be large."""
     return torch.stack([part.double().square().sum() for part in flat.split(2**22)]).sum()
+
+
+# Coded gathers
+
+
+@primitive("bits", fake=_nothing)
+def decode_weights_(bits: Tensor, codes: Tensor) -> None:
+    """codes [shards, bytes] -> the bits of bf16 weights, as int16 [shards, weights]. Both are contiguous."""
+    coding.decode_(bits, codes)

@@ -19,7 +19,7 @@ from pretrain.planner.footprint import BucketSize, Footprint, Footprints, UnitKi
 from pretrain.planner.muon_traffic import muon_elements, muon_sent
 from pretrain.planner.schedules import deferred_bytes, in_flight
 from pretrain.sharding.boxes import share
-from pretrain.sharding.cuts import code_sizes
+from pretrain.sharding.code_layout import code_sizes
 from pretrain.sharding.mesh import Mesh
 from pretrain.sharding.owners import ROUND_ELEMENTS
 from pretrain.sharding.pipeline import schedule_of

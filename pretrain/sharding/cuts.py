@@ -10,7 +10,6 @@ from pretrain.sharding.boxes import Box
 
 ALIGNMENT = 64  # elements; matrix kernels want aligned starts
 MOST_PADDING = 0.1
-CODE_BLOCK, WEIGHTS_PER_ESCAPE = 512, 18  # of comm/coding.py
 VOCABULARY_MULTIPLE = 128  # rows; with an odd count, cuBLAS falls back to a much slower kernel
 
 
@@ -39,12 +38,6 @@ class Cuts:
 
 def _aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
-
-
-def code_sizes(shard_length: int) -> list[int]:
-    """The bytes of each part of a shard's lossless code."""
-    blocks = -(-shard_length // CODE_BLOCK)
-    return [shard_length, shard_length * 3 // 8, blocks, shard_length // WEIGHTS_PER_ESCAPE]
 
 
 def padding_rows(spec: TensorSpec, box: Box) -> int:

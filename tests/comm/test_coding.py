@@ -8,8 +8,9 @@ import torch
 from pretrain.comm import coding
 from pretrain.engine import coded_gathers
 from pretrain.engine.engine import Engine
+from pretrain.kernels.registry import Kernels
 from pretrain.optim.optimizer import Optimizer
-from pretrain.sharding.cuts import code_sizes
+from pretrain.sharding.code_layout import code_sizes
 from tests.engine.test_graphs import replays_exactly
 from tests.support.configs import random_batch, small_config
 from tests.support.layouts import layout
@@ -46,13 +47,17 @@ def test_every_value_comes_back_from_a_window_and_from_the_escapes():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_any_length_and_scale_in_several_spans(seed, monkeypatch):
-    monkeypatch.setattr(coding, "ELEMENTS_AT_ONCE", 3000)
+    monkeypatch.setattr(coding, "ELEMENTS_AT_ONCE", 9000)
     generator = torch.Generator().manual_seed(seed)
     length = 64 * int(torch.randint(9, 200, (), generator=generator))
     assert (
         round_trip((torch.randn(1 + seed % 3, length, generator=generator) * 1e5 ** (seed - 4)).bfloat16())
         is True
     )
+
+
+def test_every_shards_code_starts_on_an_aligned_address():
+    assert all(sum(code_sizes(length)) % 16 == 0 for length in range(0, 2**16, 64))
 
 
 def test_the_escape_area_fills_to_its_last_byte():
@@ -113,6 +118,18 @@ def test_a_bucket_that_overflows_travels_uncoded_until_it_fits_again(shard):
     for shares in run_ranks(2, compare, layout(shard=shard), strict=True):
         assert [share <= 0.72 for share in shares] == [True, True, False, False, True, True]
         assert max(shares) < 0.9
+
+
+def primitives_of_a_step(world):
+    engine = Engine(small_config(**BF16 | layout(compress_gathers=True)), world)
+    engine.initialize()
+    with mock.patch.object(Kernels, "run", autospec=True, side_effect=Kernels.run) as run:
+        engine.forward_backward(random_batch(engine.config, 1, engine.rows(2)))
+    return {call.args[1] for call in run.call_args_list if call.args[0] is engine.kernels}
+
+
+def test_a_gather_is_decoded_by_the_engines_kernels():
+    assert all("decode_weights_" in names for names in run_ranks(2, primitives_of_a_step))
 
 
 @pytest.mark.slow

@@ -55,7 +55,13 @@ def test_the_options_compile(target):
 @pytest.mark.slow
 def test_aligned_samples_take_few_binaries_and_keep_vector_loads():
     """The vocabulary of these samples is odd, and their heads are some of a joined projection."""
-    most = {"loss_and_gradient_": 1, "norm_rope_forward_": 3, "swiglu_backward": 1, "attention_forward": 2}
+    most = {
+        "loss_and_gradient_": 1,
+        "norm_rope_forward_": 3,
+        "swiglu_backward": 1,
+        "attention_forward": 2,
+        "decode_weights_": 1,
+    }
     with triton.worker(triton.compile_for, "sm_90") as run:
         for name, count in most.items():
             binaries = run(triton.compiled, [name], torch.bfloat16, *ALIGNED)
@@ -63,6 +69,18 @@ def test_aligned_samples_take_few_binaries_and_keep_vector_loads():
             assert any(
                 re.search(r"ld\.global\S*\.v[24]\.|cp\.async", assembly) for *_, assembly in binaries
             ), name
+
+
+@pytest.mark.slow
+def test_masked_attention_spills_less_than_the_version_that_an_h100_timed():
+    """That one's key gradient spilled 304 bytes a thread, at head size 128 with Triton 3.6."""
+    q, k, v = torch.zeros(1, 256, 8, 128, dtype=torch.bfloat16).split([4, 2, 2], 2)
+    first = torch.zeros(1, 256, dtype=torch.int32)
+    call = q, q, k, v, q, torch.zeros(1, 4, 256), first, 0
+    with triton.worker(triton.compile_for, "sm_90") as run:
+        spills = run(triton.spilled_bytes, "attention_backward", call)
+    assert spills["_key_gradient"] <= 256
+    assert spills["_query_gradient"] == 0
 
 
 @pytest.mark.slow

@@ -7,12 +7,15 @@ import pytest
 import torch
 
 from pretrain import kernels
+from pretrain.comm.coding import encode_
 from pretrain.config.newton_schulz import PRESETS
 from pretrain.doctor import kernels as check
 from pretrain.kernels import reference
 from pretrain.kernels.blocks import chosen_blocks
 from pretrain.kernels.check import ALIGNED, Samples
 from pretrain.kernels.registry import PLAIN
+from pretrain.model.cache import KeyValueCache
+from pretrain.sharding.code_layout import CODE_SEGMENT, code_sizes
 from tests.support import triton
 from tests.support.triton import CPU, GROUPED, KERNELS, WITH_OPTIONS
 
@@ -227,6 +230,64 @@ def test_sparse_attention_beyond_one_tile(run, queries, block):
     call = q, k, v, chosen_blocks(q, k, first, block, 1), keys - queries, None, None, block
     assert run(triton.call_fault, "attention_forward", call, SMALL) is None
     assert run(triton.call_fault, "attention_backward", samples.backward_of(*call), SMALL) is None
+
+
+def generate_with_a_cache(prompts, steps):
+    """Each step's output, and whether the kernel read the keys and values where the cache holds them."""
+    from pretrain.kernels.backends.triton import attention
+
+    samples, cache = Samples(CPU, torch.float32), KeyValueCache()
+    for row, length in enumerate(prompts):
+        cache.refill(row, length * [0])
+    outputs, in_place = [], []
+
+    def kernel(q, k, v, first):
+        with patch.object(attention._forward, "run", side_effect=attention._forward.run) as launch:
+            out = kernels.attention(q, k, v, first)
+        for call in launch.call_args_list:
+            in_place.append([x.data_ptr() for x in call.args[1:3]] == [k.data_ptr(), v.data_ptr()])
+        return out
+
+    for _ in range(steps):
+        with cache.adding(torch.zeros(len(prompts), 1, dtype=torch.long)) as (ids, _):
+            q, k, v = samples.values(1, ids.shape[1], 8, 16).split([4, 2, 2], 2)
+            outputs.append(cache.attend("layer", q, k, v, None, kernel))
+    return outputs, in_place
+
+
+@pytest.mark.parametrize("prompts", [(5, 5), (19, 2, 7)], ids=str)
+def test_batched_generation_reads_the_cache_where_it_lies(run, prompts):
+    outputs, in_place = run(triton.with_kernels, generate_with_a_cache, prompts, 3)
+    assert in_place == (len(prompts) + 3) * [True]
+    torch.testing.assert_close(outputs, run(generate_with_a_cache, prompts, 3)[0])
+
+
+def decoded(codes, length):
+    bits = torch.zeros(len(codes), length, dtype=torch.int16)
+    assert triton.offered(SMALL)["decode_weights_"](bits, codes) is None
+    return bits
+
+
+def comes_back(run, shards):
+    codes = torch.empty(len(shards), sum(code_sizes(shards.shape[1])), dtype=torch.uint8)
+    assert not any(map(encode_, codes, shards)), "the escapes overflowed"
+    return torch.equal(run(decoded, codes, shards.shape[1]), shards.view(torch.int16))
+
+
+def test_the_decoder_restores_every_value_from_a_window_and_every_exponent_from_the_escapes(run):
+    every_value = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
+    assert comes_back(run, every_value.view(2, -1))
+    among_ones = torch.ones(1024, 20, dtype=torch.bfloat16)
+    among_ones[:, 7] = every_value[::63][:1024]
+    assert comes_back(run, among_ones.view(2, -1))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_decoder_takes_any_length_however_the_encoder_divided_its_work(run, seed, monkeypatch):
+    monkeypatch.setattr("pretrain.comm.coding.ELEMENTS_AT_ONCE", (1 + seed % 2) * CODE_SEGMENT)
+    generator = torch.Generator().manual_seed(seed)
+    length = 64 * int(torch.randint(130, 300, (), generator=generator))
+    assert comes_back(run, (torch.randn(1 + seed, length, generator=generator) * 1e5**seed).bfloat16())
 
 
 def products_in_attention(first, block=None):

@@ -10,6 +10,7 @@ import torch
 
 from pretrain.kernels.backends.triton import (
     attention,
+    coding,
     elementwise,
     fp8,
     grouped,
@@ -26,6 +27,7 @@ def load(device: torch.device) -> dict[str, Kernel]:
     kernels: list[Kernel] = [
         attention.attention_forward,
         attention.attention_backward,
+        coding.decode_weights_,
         elementwise.swiglu_forward,
         elementwise.swiglu_backward,
         elementwise.swiglu_forward_with_maxima,
