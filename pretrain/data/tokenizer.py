@@ -12,9 +12,10 @@ from tokenizers import decoders, models, pre_tokenizers
 from pretrain.config import Config
 from pretrain.console import log
 from pretrain.data.cache import Cache, digest
+from pretrain.data.model_hub import HubUnreachable
 from pretrain.data.order import Permutation
 from pretrain.data.paths import DataFile
-from pretrain.data.published import read_published
+from pretrain.data.published import ORIGINAL_FILES, read_published, snapshot_of
 from pretrain.data.readers import Documents, ReadOptions, options_key, reader_key
 from pretrain.data.records import Contents
 from pretrain.data.sources import training_sources, validation_sources
@@ -27,8 +28,9 @@ __all__ = ["Tokenizer", "load_tokenizer", "open_tokenizer"]
 
 BPE_SAMPLE = 32 * 2**20  # characters
 _BPE_PIECE = 4096  # bounds the trainer's memory, and its time on text with no spaces
-_READING = 2  # in the key of a cached copy: the first reading lost rules of tokenizer.json
-_TOKENIZER_FILES = ("*token*", "vocab*", "merges.txt", "*.model", "config.json", *EXTRA_FILES)
+_READING = 3  # in the key of a cached copy: raise it when `read_published` comes to keep more
+_OLDEST_SOUND_READING = 2  # the first lost rules of tokenizer.json
+_TOKENIZER_FILES = ("*token*", "vocab*", "*.model", "config.json", *ORIGINAL_FILES, *EXTRA_FILES)
 
 
 def open_tokenizer(config: Config, saved: Path | None = None) -> Tokenizer:
@@ -103,10 +105,24 @@ def _configured(config: Config) -> Tokenizer:
         return _bytes()
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     if not path.exists():
-        return _cached(cache, digest(name, _READING), lambda: read_published(name))
+        return _from_hub(name, cache)
     parts = sorted({file for pattern in _TOKENIZER_FILES for file in path.glob(pattern)}) or [path]
     key = digest([(part.name, cache.content_hash(part)) for part in parts if part.is_file()], _READING)
     return Tokenizer.saved_in(path) or _cached(cache, key, lambda: read_published(str(path)))
+
+
+def _from_hub(name: str, cache: Cache) -> Tokenizer:
+    """A copy is kept for each commit, so a name follows its branch. With no network, the newest serves."""
+    prefix = digest(name, _OLDEST_SOUND_READING)
+    try:
+        pinned = str(snapshot_of(name))
+        return _cached(cache, f"{prefix}-{digest(pinned, _READING)}", lambda: read_published(pinned))
+    except HubUnreachable:
+        copies = sorted(cache.root.glob(f"tokenizers/{prefix}*"), key=os.path.getmtime)
+        if copies and (tokenizer := Tokenizer.saved_in(copies[-1])):
+            log.info("The hub cannot be reached, so data.tokenizer=%s is the copy in data.cache.", name)
+            return tokenizer
+        raise
 
 
 def _cached(cache: Cache, key: str, make: Callable[[], Tokenizer]) -> Tokenizer:

@@ -1,10 +1,11 @@
 """A tokenizer, kept as the files that transformers loads, and run without importing transformers."""
 
 import array
+import hashlib
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ class Tokenizer:
     separator: int | None  # ends each document
     start: int | None = None  # opens each document, if the tokenizer has that habit
     kind: str = "text"  # or "bytes", or "numbers" where only the count of ids is known
+    # name -> bytes: the vocabulary as it was published for other tools, such as llama.cpp. We never read it.
+    originals: dict[str, bytes] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Tokenizer({self.kind}, {self.vocab_size} ids)"
@@ -57,7 +60,11 @@ class Tokenizer:
             files = {name: (folder / Path(name).name).read_bytes().decode() for name in record["files"]}
             extras = {path.name for pattern in EXTRA_FILES for path in folder.glob(pattern)}
             intact = digest(sorted(files.items())) == record["hash"] and extras <= set(files)
-            return Tokenizer(files, record["separator"], record["start"], record["kind"]) if intact else None
+            hashes = record.get("originals", {})
+            originals = {name: (folder / Path(name).name).read_bytes() for name in hashes}
+            if not intact or _hashes(originals) != hashes:
+                return None
+            return Tokenizer(files, record["separator"], record["start"], record["kind"], originals)
         except (OSError, ValueError, KeyError, TypeError) as error:
             if is_passing(error):
                 raise
@@ -68,7 +75,11 @@ class Tokenizer:
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in self.files.items():
             (folder / name).write_bytes(text.encode())
-        record = {"separator": self.separator, "start": self.start, "kind": self.kind}
+        for name, data in self.originals.items():
+            (folder / name).write_bytes(data)
+        record: dict[str, Any] = {"separator": self.separator, "start": self.start, "kind": self.kind}
+        if self.originals:
+            record["originals"] = _hashes(self.originals)
         contents = {"files": sorted(self.files), "hash": digest(sorted(self.files.items()))}
         write_record(folder / RECORD, record | contents)
 
@@ -161,8 +172,17 @@ class Tokenizer:
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.frombuffer(array.array("I", encoding.ids), np.uint32) for encoding in encodings]
 
-    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
-        return self._complete.decode([int(token) for token in ids], skip_special_tokens=False)
+    def decode(self, ids: Sequence[int] | np.ndarray, skip_special_tokens: bool = False) -> str:
+        return self._complete.decode([int(token) for token in ids], skip_special_tokens=skip_special_tokens)
+
+    def within_rows(self, tokens: list[int], rows: int) -> list[int]:
+        """A tokenizer may have added tokens for which its model's embedding has no row."""
+        if (largest := max(tokens, default=0)) >= rows:
+            raise UserError(
+                f"A prompt spells {self.decode([largest])}, whose id {largest} is beyond the model's "
+                f"{rows} ids. Leave it out."
+            )
+        return tokens
 
     def token_bytes(self) -> np.ndarray:
         """The UTF-8 bytes of text that each id stands for; 0 for special tokens."""
@@ -175,6 +195,10 @@ class Tokenizer:
             for index, added in self._complete.get_added_tokens_decoder().items():
                 sizes[index] = 0 if added.special else len(added.content.encode())
         return sizes
+
+
+def _hashes(files: dict[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
 
 
 def _piece_bytes(token: str, model: dict[str, Any]) -> int:

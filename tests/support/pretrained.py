@@ -93,12 +93,16 @@ EAGER = {"experts_implementation": "eager", "attn_implementation": "eager"}
 def tiny_model(family, **changes):
     config = AutoConfig.for_model(family, **copy.deepcopy(SIZES | FAMILIES[family] | changes))
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, **EAGER).eval()
+    return randomized(AutoModelForCausalLM.from_config(config, **EAGER))
+
+
+def randomized(model):
+    is_zero_centered = "gemma" in model.config.model_type
     with torch.no_grad():
         for name, weight in model.state_dict().items():
             is_gain = ("norm" in name or ".ln_" in name) and name.endswith("weight")
-            weight.normal_(float(is_gain and "gemma" not in family), 0.3)
-    return model
+            weight.normal_(float(is_gain and not is_zero_centered), 0.3)
+    return model.eval()
 
 
 def reopened(folder):

@@ -15,7 +15,7 @@ from pretrain.checkpoint.hf.families import family_named, to_transformers
 from pretrain.checkpoint.hf.families.base import Family, Place
 from pretrain.checkpoint.hf.folded import Folded
 from pretrain.checkpoint.hf.pretrained import INDEX, WEIGHTS
-from pretrain.checkpoint.hf.tokenizer_files import as_trained, with_trained_ids
+from pretrain.checkpoint.hf.tokenizer_files import as_trained, generation_config, special_ids
 from pretrain.checkpoint.reader import Reader, counted, in_threads
 from pretrain.checkpoint.shard import DTYPES, TensorEntry, write_shard
 from pretrain.console import progress_bar
@@ -34,15 +34,12 @@ def export(reader: Reader, out: Path, dtype: str = "float32", file_bytes: float 
     fields = to_transformers(model, inherited.get("family"))
     family = family_named(fields["model_type"])
     with new_folder(out) as draft, progress_bar("Exporting", parameter_count(model)) as advance:
-        special_ids: dict[str, int | None] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
         tokenizer = load_tokenizer(reader.tokenizer) if reader.tokenizer else None
         if tokenizer:
             family.exported_tokenizer(as_trained(tokenizer)).save(draft)
-        special_ids = with_trained_ids(special_ids | inherited.get("special_ids", {}), tokenizer)
-        fields |= special_ids | {"max_position_embeddings": _context_length(reader)}
+        fields |= special_ids(inherited, tokenizer) | {"max_position_embeddings": _context_length(reader)}
         _write_json(draft / "config.json", fields | {"dtype": dtype, "torch_dtype": dtype})
-        generation = with_trained_ids(inherited.get("generation") or special_ids, tokenizer)
-        _write_json(draft / "generation_config.json", generation)
+        _write_json(draft / "generation_config.json", generation_config(inherited, tokenizer))
         entries = _entries(reader, family, EXPORT_DTYPES[dtype], advance)
         _write_weights(draft, list(entries), file_bytes)
         for file in draft.rglob("*"):
@@ -56,7 +53,8 @@ def _context_length(reader: Reader) -> int:
     length = max(*trained, reader.inherited.get("max_positions", 0))
     scaling = reader.config.model.rope_scaling
     original = (scaling and scaling.original_max_position_embeddings) or 0
-    if scaling and (length <= original or scaling.rope_type == "longrope"):  # its factor is read from this
+    # Some versions of transformers take these two scalings' factor from the ratio of the two lengths.
+    if scaling and (length <= original or scaling.rope_type in ("yarn", "longrope")):
         return round(scaling.factor * original)
     return reader.config.model.learned_positions or length
 

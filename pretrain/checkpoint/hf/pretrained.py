@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from pretrain.arch.specs import state_name
 from pretrain.checkpoint.damage import reading
 from pretrain.checkpoint.hf.families import SPECIAL_IDS, family_named, from_transformers, with_defaults
 from pretrain.checkpoint.hf.families.base import Place
+from pretrain.checkpoint.hf.families.wrappers import text_key, wrapper_of
 from pretrain.checkpoint.reader import Reader, StoredBlock, Target
 from pretrain.checkpoint.shard import (
     BFLOAT16,
@@ -26,7 +28,8 @@ from pretrain.checkpoint.shard import (
 )
 from pretrain.config import Config
 from pretrain.config.data import DataConfig
-from pretrain.errors import Failure, UserError, is_passing, retried
+from pretrain.data.model_hub import Snapshot
+from pretrain.errors import UserError
 from pretrain.sharding.boxes import Box
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -57,21 +60,21 @@ class PretrainedReader(Reader):
 
     def __init__(self, source: str) -> None:
         self.path = Path(source).expanduser()
-        self._hub_name = None if self.path.exists() else source
-        self._revision: str | None = None
+        self._snapshot = None if self.path.exists() else Snapshot.of(source, ("config.json",))
         file = self._file("config.json")
         if not file:
             raise UserError(
-                f"{source} is not a checkpoint, a run or a transformers folder with a config.json."
+                f"{source} is not a checkpoint, a run, or a folder or hub model with a config.json."
             )
         self.folder = file.parent
-        self._revision = file.parent.name  # on the hub, the commit that all other files must come from
+        published = self._json(file)
+        self.wrapper = wrapper_of(published)
         try:
-            fields = with_defaults(self._json(file))
+            fields = with_defaults(published)
             model = from_transformers(fields)
             longest = int(fields["max_position_embeddings"])
         except UserError as error:
-            raise error if str(file) in str(error) else UserError(f"{source}/config.json: {error}") from None
+            raise UserError(f"{source}/config.json: {error}") from None
         except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError) as error:
             raise UserError(f"{source}/config.json has a value of the wrong kind: {error}.") from None
         self.family, self._model = fields["model_type"], model  # `config` may be cut to a part of it
@@ -85,8 +88,11 @@ class PretrainedReader(Reader):
             "special_ids": {key: fields[key] for key in SPECIAL_IDS if key in fields},
             "generation": self._json(file) if (file := self._file("generation_config.json")) else None,
         }
-        has_tokenizer = self._hub_name or any(self.path.glob("tokenizer*"))
-        self.tokenizer = (self._hub_name or str(self.path.resolve())) if has_tokenizer else None
+        if self._snapshot:
+            self.tokenizer = str(self._snapshot)  # of the weights' commit, wherever the branch moves
+        else:
+            has_tokenizer = any(self.path.glob("tokenizer*")) or (self.path / "vocab.json").exists()
+            self.tokenizer = str(self.path.resolve()) if has_tokenizer else None
 
     def blocks(self, name: str, box: Box) -> list[StoredBlock]:
         return [block for block in self.all_blocks[name] if block.box.intersect(box)]
@@ -94,7 +100,7 @@ class PretrainedReader(Reader):
     @cached_property
     def all_blocks(self) -> dict[str, list[StoredBlock]]:
         """Fetches the weights, and checks their names and shapes against the config."""
-        headers = {key: header for header in map(read_header, self._weight_files()) for key in header.entries}
+        headers = self._headers()
         family, model = family_named(self.family), self._model
         unused = {key for key in headers if not family.ignores(key, model)}
 
@@ -102,7 +108,8 @@ class PretrainedReader(Reader):
             if place.key not in headers:
                 raise UserError(f"{self.path} has no tensor {place.key}, which its config.json calls for.")
             unused.discard(place.key)
-            return _block(headers[place.key], place)
+            header, stored_key = headers[place.key]
+            return _block(header, place._replace(key=stored_key))
 
         blocks = {}
         for name, spec in model_specs(model).items():
@@ -120,8 +127,20 @@ class PretrainedReader(Reader):
             raise UserError(f"{self.path} has a tensor {min(unused):.200}, which has no counterpart here.")
         return blocks
 
+    def _headers(self) -> dict[str, tuple[Header, str]]:
+        """By each tensor's name in the language model: its file's header, and its name there."""
+        headers = {}
+        for header in map(read_header, self._weight_files()):
+            for stored_key in header.entries:
+                if key := text_key(stored_key, self.wrapper) if self.wrapper else stored_key:
+                    headers[key] = (header, stored_key)
+        return headers
+
     def _weight_files(self) -> list[Path]:
-        if single := self._file(WEIGHTS):
+        has_only_index = self._snapshot and (
+            self._snapshot.is_downloaded(INDEX) and not self._snapshot.is_downloaded(WEIGHTS)
+        )
+        if not has_only_index and (single := self._file(WEIGHTS)):  # without a network, we cannot ask
             return [single]
         if not (index := self._file(INDEX)):
             raise UserError(
@@ -138,9 +157,10 @@ class PretrainedReader(Reader):
         return [self._file(name) or index.with_name(name) for name in names]
 
     def _file(self, name: str) -> Path | None:
-        if self._hub_name:
-            return _download(self._hub_name, name, self._revision)
-        return self.path / name if (self.path / name).exists() else None
+        if self._snapshot:
+            return self._snapshot.file(name)
+        # A link to nothing, as in a copy of the hub's cache, is a file that we cannot read, and not none.
+        return self.path / name if os.path.lexists(self.path / name) else None
 
     @staticmethod
     def _json(file: Path) -> dict[str, Any]:
@@ -174,26 +194,3 @@ def _start_alike(*blocks: StoredBlock) -> bool:
     for block, start in zip(blocks, starts, strict=True):
         block.copy_to([(rows, start)])
     return np.array_equal(starts[0], starts[1])
-
-
-@retried
-def _download(repository: str, name: str, revision: str | None) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(repository, name, revision=revision))
-    except errors.HFValidationError:
-        raise UserError(
-            f"{repository} does not exist. Give a checkpoint, a run, a folder or a hub name."
-        ) from None
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-        # Offline, a file that was never fetched counts as absent.
-        is_absent = isinstance(error, errors.LocalEntryNotFoundError) or error.response.status_code == 404
-        if revision and is_absent and not is_passing(error):
-            return None
-        cause = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"{repository} is not a folder here, and the hub did not give its {name}: {cause}"
-        ) from None
-    except Exception as error:  # the HTTP client's errors have no common base
-        raise Failure(f"Cannot download {name} of {repository}: {error}") from None

@@ -6,6 +6,7 @@ from typing import Any
 
 import tokenizers
 
+from pretrain.checkpoint.hf.families import SPECIAL_IDS
 from pretrain.data.vocabulary import PLAIN_CLASS, Tokenizer
 
 
@@ -65,3 +66,13 @@ def with_trained_ids(fields: dict[str, Any], tokenizer: Tokenizer | None) -> dic
     if tokenizer.separator is not None and tokenizer.separator not in ends:
         trained["eos_token_id"] = [tokenizer.separator, *ends] if ends else tokenizer.separator
     return fields | trained
+
+
+def special_ids(inherited: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """The BOS, EOS and padding ids of an export's config.json."""
+    return with_trained_ids(dict.fromkeys(SPECIAL_IDS) | inherited.get("special_ids", {}), tokenizer)
+
+
+def generation_config(inherited: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """An export's generation_config.json, which tasks follow too."""
+    return with_trained_ids(inherited.get("generation") or special_ids(inherited, tokenizer), tokenizer)

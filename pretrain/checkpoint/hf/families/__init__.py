@@ -25,9 +25,10 @@ from pretrain.checkpoint.hf.families import (  # noqa: F401  (they register them
     smollm3,
 )
 from pretrain.checkpoint.hf.families.base import FAMILIES, SPECIAL_IDS, Family, Fields
+from pretrain.checkpoint.hf.families.wrappers import WRAPPERS, text_fields
 from pretrain.checkpoint.hf.folded import folded_keys
 from pretrain.config.model import ModelConfig
-from pretrain.errors import UserError, suggest
+from pretrain.errors import UserError
 
 __all__ = [
     "FAMILIES",
@@ -41,15 +42,27 @@ __all__ = [
 
 # Export tries these before the others, some of which hold the same models under rarer names.
 _PLAINEST = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3", "mixtral", "qwen3_moe")
+# Other names of these families, each with the defaults in which its config class differs.
+_SYNONYMS: dict[str, Fields] = {
+    "kimi_k2": {"model_type": "deepseek_v3"},
+    # Its RoPE has three axes for video, and on text all three give the same position.
+    "qwen3_vl_text": {"model_type": "qwen3", "rope_theta": 5e5, "max_position_embeddings": 128000},
+}
 
 
 def family_named(name: object) -> Family:
     if not isinstance(name, str) or name not in FAMILIES:
-        raise UserError(f"model_type={name!s:.80} is not supported. {suggest(str(name), FAMILIES)}")
+        # No nearest name is offered: a similar name is another architecture.
+        supported = ", ".join(sorted([*FAMILIES, *_SYNONYMS, *WRAPPERS]))
+        raise UserError(f"model_type={name!s:.80} is not supported. These are: {supported}.")
     return FAMILIES[name]()
 
 
 def with_defaults(fields: Fields) -> Fields:
+    """The whole config of the language model, under its family's name."""
+    fields = text_fields(fields)
+    if synonym := _SYNONYMS.get(str(fields.get("model_type"))):
+        fields = synonym | fields | {"model_type": synonym["model_type"]}
     name = family_named(fields.get("model_type")).read_as(fields)
     return family_named(name).complete(fields) | {"model_type": name}
 
@@ -57,6 +70,11 @@ def with_defaults(fields: Fields) -> Fields:
 def from_transformers(fields: Fields) -> ModelConfig:
     fields = with_defaults(fields)
     family = family_named(fields["model_type"])
+    if fields.get("quantization_config") is not None:
+        raise UserError(
+            "quantization_config says that the weights are quantized, which is not supported. "
+            "Give a copy of the model in bfloat16."
+        )
     for key, only in family.only.items():
         if (value := fields.get(key)) not in (None, only) and key not in (*family.defaults, *family.harmless):
             raise UserError(f"{key}={value!s:.80} has no counterpart here. Only {only} is supported.")

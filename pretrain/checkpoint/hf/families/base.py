@@ -47,8 +47,8 @@ class Family:
     # Second names of those fields, which outrank the first.
     aliases: ClassVar[dict[str, str]] = {}
     # The fields of which one value has a counterpart here, unless `defaults` or `harmless` has them too.
-    only: ClassVar[Fields] = {"quantization_config": None, "is_causal": True, "per_layer_config": {}}
-    # The fields that change no logit.
+    only: ClassVar[Fields] = {"is_causal": True, "per_layer_config": {}}
+    # The fields that change no logit. Dropout is among them: the run's own config says how it trains.
     harmless: ClassVar[tuple[str, ...]] = (
         *SPECIAL_IDS,
         *("model_type", "architectures", "auto_map", "_name_or_path", "transformers_version"),
@@ -62,7 +62,7 @@ class Family:
 
     @property
     def classified(self) -> set[str]:
-        return {*self.defaults, *self.aliases, *self.only, *self.harmless}
+        return {*self.defaults, *self.aliases, *self.only, *self.harmless, "quantization_config"}
 
     def complete(self, fields: Fields) -> Fields:
         """With the defaults, and each value under both of its names."""

@@ -75,6 +75,12 @@ class Gemma2(GemmaLike):
 class Gemma3(GemmaLike):
     architecture = "Gemma3"
     defaults = GemmaLike.defaults | {
+        # The larger models' published configs leave out the sizes that equal these.
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "vocab_size": 262208,
         "max_position_embeddings": 131072,
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,

@@ -56,10 +56,9 @@ class LlamaLike(Family):
             "hidden_act": "silu",
             "attention_bias": False,
             "mlp_bias": False,
-            "attention_dropout": 0,
         }
     )
-    harmless = (*Family.harmless, "pretraining_tp")
+    harmless = (*Family.harmless, "pretraining_tp", "attention_dropout", "resid_pdrop")
     names = {
         "embedding": "model.embed_tokens.weight",
         "final_norm": "model.norm.weight",

@@ -22,7 +22,7 @@ class Mixtral(SparseLlamaLike):
         "num_experts": 8,
         "num_experts_per_tok": 2,
     }
-    only = SparseLlamaLike.only | {"router_jitter_noise": 0}
+    harmless = (*SparseLlamaLike.harmless, "router_jitter_noise")
     names = SparseLlamaLike.names | {
         "moe.router": _MOE + "gate.weight",
         "moe.experts.gate": _MOE + "experts.{expert}.w1.weight",

@@ -33,7 +33,7 @@ class Phi3(LlamaLike):
         "rms_norm_eps": 1e-5,
         "sliding_window": None,
     }
-    harmless = (*LlamaLike.harmless, "resid_pdrop", "embd_pdrop")
+    harmless = (*LlamaLike.harmless, "embd_pdrop")
     names = LlamaLike.names | in_a_block(
         dict.fromkeys(("attention.query", "attention.key", "attention.value"), "self_attn.qkv_proj.weight")
         | dict.fromkeys(("mlp.gate", "mlp.up"), "mlp.gate_up_proj.weight")
