@@ -70,23 +70,26 @@ def saved_config(arguments: argparse.Namespace, command: str, ranks: int = 1) ->
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config, _ = saved_config(arguments, "eval", world_size(arguments.nproc))
+    config, reader = saved_config(arguments, "eval", world_size(arguments.nproc))
     config = cut_out(config, arguments.layers, arguments.experts, arguments.top_k)
     check_layout(config, world_size(arguments.nproc))
-    run_on_ranks(arguments.nproc, arguments.command_line, lambda: _evaluate(config, arguments))
+    run_on_ranks(
+        arguments.nproc, arguments.command_line, lambda: _evaluate(config, reader.inherited, arguments)
+    )
 
 
-def _evaluate(config: Config, arguments: argparse.Namespace) -> None:
+def _evaluate(config: Config, inherited: dict[str, Any], arguments: argparse.Namespace) -> None:
     from pretrain.checkpoint.source import fetch_weights
     from pretrain.data.corpus import open_corpus
     from pretrain.evaluate.saved import fitting_tokenizer, loaded_engine
-    from pretrain.evaluate.tasks import check_tasks, run_tasks
+    from pretrain.evaluate.tasks import check_fewshot_fits, check_tasks, score_tasks
 
     tokenizer = fitting_tokenizer(config)
     corpus = open_corpus(config, tokenizer, training=False)
     if not corpus.validation_names and not config.eval.tasks:
         raise UserError("There is nothing to score. Give data.validation=FILE, or eval.tasks=[NAME].")
     check_tasks(config.eval.tasks, world_size(arguments.nproc), config.eval.num_fewshot)
+    check_fewshot_fits(config, tokenizer)
     fetch_weights(arguments.checkpoint)
 
     from pretrain.comm.world import World
@@ -99,7 +102,7 @@ def _evaluate(config: Config, arguments: argparse.Namespace) -> None:
     if report and report["tokens"] == config.eval.tokens:
         log.info("Stopped at eval.tokens=%d. To score all, give eval.tokens=null.", config.eval.tokens)
     if config.eval.tasks:
-        report["tasks"], report["task_stderr"] = run_tasks(engine, tokenizer, config.eval)
+        report |= score_tasks(engine, tokenizer, inherited)
     world.leave()
     if world.rank == 0:
         print(json.dumps(_finite(report)) if arguments.json else _table(report))
@@ -123,4 +126,6 @@ def _table(report: dict[str, Any]) -> str:
     for name, score in report.get("tasks", {}).items():
         error = report["task_stderr"].get(name)
         lines.append(f"{name:<48} {score:>9.4f}" + ("" if error is None else f" ± {error:.4f}"))
+    for name, count in report.get("task_truncated_prompts", {}).items():
+        lines.append(f"{name}: {count:,} prompts were longer than data.seq_len, and lost their start.")
     return printable("\n".join(lines))

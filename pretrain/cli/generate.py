@@ -71,12 +71,12 @@ def run(arguments: argparse.Namespace) -> None:
     tokenizer = fitting_tokenizer(config)
 
     from pretrain.comm.world import World
-    from pretrain.evaluate.generate import Sampling, generate, prompt_tokens, within_rows
+    from pretrain.evaluate.generate import Sampling, generate, prompt_tokens
 
     # A command line's stray bytes and JSON's escapes can make surrogates, which no tokenizer takes.
     texts = [text.encode(errors="replace").decode() for text in texts]
     prompts = [
-        within_rows(prompt_tokens(tokenizer, text), tokenizer, config.model.vocabulary) for text in texts
+        tokenizer.within_rows(prompt_tokens(tokenizer, text), config.model.vocabulary) for text in texts
     ]
     ends = end_tokens(reader, tokenizer)
     sampling = Sampling(arguments.max_new_tokens, arguments.temperature, arguments.top_p, arguments.seed)

@@ -8,7 +8,7 @@ import torch
 
 from pretrain.data.tokenizer import Tokenizer
 from pretrain.engine.engine import Engine
-from pretrain.errors import Failure, UserError
+from pretrain.errors import Failure
 from pretrain.model.cache import KeyValueCache
 from pretrain.model.rope import changes_with_length
 from pretrain.registry import ATTENTIONS
@@ -19,6 +19,8 @@ class Sampling(NamedTuple):
     temperature: float = 0.0  # 0 takes the likeliest token
     top_p: float = 1.0
     seed: int = 0
+    top_k: int = 0  # 0 keeps all
+    repetition_penalty: float = 1.0  # as in CTRL (arXiv 1909.05858), for the prompt's tokens too
 
 
 def prompt_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -29,26 +31,21 @@ def prompt_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokens or [tokenizer.separator or 0]
 
 
-def within_rows(tokens: list[int], tokenizer: Tokenizer, rows: int) -> list[int]:
-    """A tokenizer may have added tokens that its model lacks."""
-    if (largest := max(tokens, default=0)) >= rows:
-        raise UserError(
-            f"A prompt spells {tokenizer.decode([largest])}, whose id {largest} is beyond the model's "
-            f"{rows} ids. Leave it out."
-        )
-    return tokens
-
-
 def choose(logits: np.ndarray, sampling: Sampling, random: np.random.Generator) -> int:
     if not np.isfinite(logits).all():
         raise Failure("The model's logits are not finite: its weights have diverged.")
     if sampling.temperature == 0:
         return int(logits.argmax())
-    order = np.argsort(-logits, kind="stable")
+    order = np.argsort(-logits, kind="stable")[: sampling.top_k or None]
     with np.errstate(over="ignore"):
         cumulative = np.exp((logits[order] - logits.max()) / sampling.temperature).cumsum()
     nucleus = cumulative[np.searchsorted(cumulative, sampling.top_p * cumulative[-1])]
     return int(order[np.searchsorted(cumulative, random.random() * nucleus)])
+
+
+def _penalize(logits: np.ndarray, seen: list[int], penalty: float) -> None:
+    repeated = logits[seen]
+    logits[seen] = np.where(repeated < 0, repeated * penalty, repeated / penalty)
 
 
 def generate(
@@ -64,8 +61,10 @@ def generate(
     first, so rows are of similar length. Each has its own random numbers, so its company does not matter.
     """
     model = engine.config.model
+    # A plugin's layer that mixes positions itself has no state in the cache: each pass takes all tokens.
+    is_cached = not engine.plugin_traits.mixes_positions
     # A plugin's attention may extend the cache itself, and then needs one sequence a pass, in order.
-    packs = not ATTENTIONS.plugin_of(model.attention)
+    packs = is_cached and not ATTENTIONS.plugin_of(model.attention)
     rows = engine.config.train.micro_batch_size if packs else 1
     outputs: list[list[int]] = [[] for _ in prompts]
     randoms = [np.random.default_rng([sampling.seed, index]) for index in range(len(prompts))]
@@ -76,7 +75,7 @@ def generate(
         tokens, going = [], {}
         for row, index in enumerate(batch):
             length = len(prompts[index]) + len(outputs[index])
-            if outputs[index] and not changes_with_length(model, length - 1, length):
+            if is_cached and outputs[index] and not changes_with_length(model, length - 1, length):
                 tokens.append(outputs[index][-1:])
             else:
                 seen, cached = prompts[index] + outputs[index], length - 1 if packs else 0
@@ -84,6 +83,8 @@ def generate(
                 tokens.append(seen[cached:])
         for row, logits in enumerate(engine.logits(torch.tensor(tokens), cache).double().cpu().numpy()):
             new = outputs[batch[row]]
+            if sampling.repetition_penalty != 1:
+                _penalize(logits, prompts[batch[row]] + new, sampling.repetition_penalty)
             new.append(choose(logits, sampling, randoms[batch[row]]))
             if len(new) < sampling.max_new_tokens and not ends(new):
                 going[row] = batch[row]

@@ -24,7 +24,7 @@ from pretrain.data.first_release import read_differently
 from pretrain.data.loader import Origin
 from pretrain.data.tokenizer import Tokenizer
 from pretrain.errors import UserError, retried
-from pretrain.evaluate.tasks import check_tasks
+from pretrain.evaluate.tasks import check_fewshot_fits, check_tasks
 from pretrain.files import is_run_directory
 from pretrain.planner.auto import with_kept_keys
 from pretrain.run import changes as rules
@@ -210,6 +210,8 @@ def _review_start(config: Config, overridden: set[str], world_size: int, recorde
         found = Review(*with_tokenizer(config), start, Origin(1, {}), recorded)
     check_layout(found.config, world_size)
     check_tasks(config.eval.tasks, world_size, config.eval.num_fewshot)
+    if start.kind != "resume":  # a run under way is not stopped; its metrics count the prompts that are cut
+        check_fewshot_fits(found.config, found.tokenizer)
     rules.check_profile(found.config, world_size)
     return found
 

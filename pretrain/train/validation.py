@@ -3,7 +3,7 @@
 import time
 
 from pretrain.evaluate.loss import evaluate
-from pretrain.evaluate.tasks import run_tasks
+from pretrain.evaluate.tasks import score_tasks
 from pretrain.train.state import Run
 
 
@@ -18,7 +18,8 @@ def validate(run: Run, step: int) -> dict[str, float]:
             if len(scores["sources"]) > 1:
                 entries |= {f"val_loss/{name}": part["loss"] for name, part in scores["sources"].items()}
         if settings.tasks:
-            results, errors = run_tasks(run.engine, run.tokenizer, settings)
-            entries |= {f"task/{name}": score for name, score in results.items()}
-            entries |= {f"task_stderr/{name}": error for name, error in errors.items()}
+            report = score_tasks(run.engine, run.tokenizer, run.saver.inherited)
+            entries |= {f"task/{name}": score for name, score in report.pop("tasks").items()}
+            for kind, by_name in report.items():
+                entries |= {f"{kind}/{name}": value for name, value in by_name.items()}
     return entries and entries | {"eval_seconds": round(time.perf_counter() - began, 3)}

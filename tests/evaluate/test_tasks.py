@@ -57,7 +57,7 @@ def test_tasks_score_as_through_the_harnesss_own_transformers_back_end(tmp_path,
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
-    keys = [f"eval.{key}={value}" for key, value in settings.items()]
+    keys = ["eval.truncate_fewshot=true", *(f"eval.{key}={value}" for key, value in settings.items())]
     report = command(capsys, "eval", tmp_path / "model", f"eval.tasks=[{','.join(tasks)}]", *keys)
     theirs = simple_evaluate(
         HFLM(str(tmp_path / "model"), device="cpu", dtype="float32"),
@@ -115,8 +115,10 @@ def test_a_group_file_gives_its_members_its_settings(tmp_path, capsys, tasks, na
     alone = yaml.safe_load((tmp_path / "choice.yaml").read_text()) | {"task": "alone", "num_fewshot": 2}
     (tmp_path / "alone.yaml").write_text(yaml.safe_dump(alone))
     files = [str(tmp_path / name), str(tmp_path / "alone.yaml")]
-    assert _load(tuple(files))["tasks"]["choice"].get_config("num_fewshot") == 2
-    scores = command(capsys, "eval", tmp_path / "model", f"eval.tasks=[{','.join(files)}]")["tasks"]
+    assert _load(tuple(files))[0]["tasks"]["choice"].get_config("num_fewshot") == 2
+    scores = command(
+        capsys, "eval", tmp_path / "model", f"eval.tasks=[{','.join(files)}]", "data.seq_len=256"
+    )["tasks"]
     assert scores["suite/acc"] == scores["choice/acc"] == scores["alone/acc"]
 
 
