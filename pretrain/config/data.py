@@ -1,7 +1,7 @@
 """The `data` keys."""
 
 from pathlib import PurePath
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -11,6 +11,11 @@ from pretrain.errors import suggest
 Paths = Text | list[Text]
 BYTE_VOCABULARY = 257
 LARGEST_TRAINED_VOCABULARY = 2**20
+# A stored config spells out every key. These have been there since the first release.
+_ALWAYS_STORED = {
+    *("train", "validation", "holdout", "mix", "stages", "max_epochs", "unique_tokens", "text_field"),
+    *("encoding", "skip_bad_lines", "tokenizer", "token_dtype", "separator", "seq_len", "mask_documents"),
+}
 
 
 class Source(Section):
@@ -112,6 +117,22 @@ class DataConfig(Section):
     cache: Text | None = None
     """Where tokenized text is kept; all ranks must see it. Default: `pretrain` in `$XDG_CACHE_HOME` or
     `~/.cache`."""
+    version: Literal[0, 1, 2] = 2
+    """The rules that choose the files, the held-out part and the order. A run keeps those that it began
+    with, and runs of earlier releases have 0 or 1."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _version_of_stored_config(cls, values: Any) -> Any:
+        """Releases before version 2 stored no version. `quoting` came with version 1."""
+        if isinstance(values, dict) and "version" not in values and values.keys() >= _ALWAYS_STORED:
+            return values | {"version": 1 if "quoting" in values else 0}
+        return values
+
+    @property
+    def has_old_rules(self) -> bool:
+        """Whether this is a run of an earlier release, whose tokens must stay what they were."""
+        return self.version < 2
 
     @property
     def sources(self) -> dict[str, Source]:
