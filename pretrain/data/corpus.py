@@ -190,10 +190,11 @@ def open_corpus(
             order = digest([file.content_hash for file in stream.files])
             corpus.fingerprint[f"the order of the files of {source.key}"] = order
         if holdout and (cut := _holdout_cut(stream, holdout, source)) < stream.size - 1:
-            stream, corpus.validation[source.name] = stream.split(cut)
+            corpus.validation[source.name] = Stream(stream.files, stream.vocab_size, [(cut, stream.size)])
+            stream = stream.head(cut)
             corpus.fingerprint[f"the part of {source.key} that is held out"] = digest(cut)
         if data.unique_tokens and data.unique_tokens < stream.size - 1:
-            stream, _ = stream.split(data.unique_tokens)
+            stream = stream.head(data.unique_tokens)
         corpus.training[source.name] = stream
     for source in validation_sources(data, preparer.cache):
         corpus.validation[source.name] = _open_stream(source, preparer)

@@ -56,7 +56,7 @@ def outline(corpus: Corpus) -> dict[str, Any]:
 
     def of_streams(named: dict[str, Stream]) -> dict[str, Any]:
         return {
-            name: [list(map(of_file, stream.files)), stream.vocab_size, stream.start, stream.size]
+            name: [list(map(of_file, stream.files)), stream.vocab_size, stream.ranges]
             for name, stream in named.items()
         }
 
@@ -84,7 +84,7 @@ def from_outline(found: dict[str, Any], config: Config, tokenizer: Tokenizer) ->
 
     def streams_of(named: dict[str, Any]) -> dict[str, Stream]:
         streams = {}
-        for name, (files, vocab_size, start, size) in named.items():
+        for name, (files, vocab_size, ranges) in named.items():
             reopen = functools.partial(
                 unwatched_token_file,
                 dtype=config.data.token_dtype,
@@ -96,7 +96,7 @@ def from_outline(found: dict[str, Any], config: Config, tokenizer: Tokenizer) ->
             opened = [
                 _cached(*file) if kind == "cached" else _in_place(reopen, *file) for kind, *file in files
             ]
-            streams[name] = Stream(opened, vocab_size, start, start + size)
+            streams[name] = Stream(opened, vocab_size, [(low, high) for low, high in ranges])
         return streams
 
     return Corpus(

@@ -1,6 +1,5 @@
 """A rank's rows of any step's batch: a function of the config, the data and the origin."""
 
-import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -9,14 +8,13 @@ import numpy as np
 from pretrain.config import Config
 from pretrain.data.batch import Batch
 from pretrain.data.corpus import Corpus, read_rows
-from pretrain.data.length import global_batch, length_stage, sequences_through
+from pretrain.data.length import global_batch, sequence_length
 from pretrain.data.objectives import with_objective
-from pretrain.data.order import Mixer, Origin, Permutation
+from pretrain.data.order import Origin
+from pretrain.data.sample_order import SampleOrder
 from pretrain.data.stream import scored_targets
 
 __all__ = ["Loader", "Origin"]
-
-_permutation = functools.lru_cache(maxsize=1024)(Permutation)
 
 
 class Loader:
@@ -26,8 +24,8 @@ class Loader:
         self, config: Config, corpus: Corpus, origin: Origin, rows_of: Callable[[int], range] = range
     ) -> None:
         self.config, self.rows_of = config, rows_of
-        self._mixer, self._names = Mixer(config, origin), config.data.source_names
-        self._streams = [corpus.training[name] for name in self._names]
+        self._order = SampleOrder(config, origin, corpus.training)
+        self._streams = [corpus.training[name] for name in config.data.source_names]
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="loader")
         self._ahead: dict[int, Future[Batch]] = {}
 
@@ -38,20 +36,14 @@ class Loader:
         return batch
 
     def read(self, step: int) -> Batch:
-        config, (since, seq_len) = self.config, length_stage(self.config, step)
-        # A stage with a new length has one shuffle for all its epochs. So none repeats a sample, wherever the
-        # cursor stood as the stage began, which today's batch and weights cannot tell.
-        staged = f"{config.data.length_stages[1]} to {seq_len}" if since > 1 else None
-        size, first = global_batch(config, step), sequences_through(config, step - 1)
+        config = self.config
+        seq_len = sequence_length(config, step)
+        size = global_batch(config, step)
         mine, sources, rows = self.rows_of(size), [], []
         for row in mine:
-            source, given = self._mixer.at(first + row)
-            stream, name = self._streams[source], self._names[source]
-            samples = stream.samples(seq_len)
-            epoch, place = divmod(given, samples)
-            order = _permutation(samples, f"{config.train.seed}/{name}/{staged or epoch}")
+            source, sample = self._order.at(step, row)
             sources.append(source)
-            rows.append((stream, order[place] * seq_len, seq_len))
+            rows.append((self._streams[source], sample * seq_len, seq_len))
         tokens, starts = read_rows(rows, seq_len, config.data.mask_documents)
         scored = scored_targets(rows, seq_len) if any(stream.is_masked for stream in self._streams) else None
         return with_objective(
@@ -60,7 +52,7 @@ class Loader:
 
     def cursors(self, step: int, skip: int = 0) -> dict[str, int]:
         """Samples that each source has given before `step`, once `skip` more batches are passed over."""
-        return self._mixer.cursors(step + skip)
+        return self._order.cursors(step + skip)
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)

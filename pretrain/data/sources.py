@@ -38,6 +38,7 @@ def _options(data: DataConfig, name: str) -> ReadOptions:
         data.quoting,
         data.split_on,
         tuple(data.files),
+        data.has_old_rules,
     )
 
 

@@ -61,20 +61,31 @@ class TokenFile:
             )
 
 
+Range = tuple[int, int]  # from low up to high
+
+
 class Stream:
-    """Tokens `start` to `stop` of some files, end to end."""
+    """Some files end to end, or only some ranges of that, in ascending order."""
 
-    def __init__(self, files: list[TokenFile], vocab_size: int, start: int = 0, stop: int | None = None):
-        self.files, self.vocab_size, self.start = files, vocab_size, start
-        self._offsets = [0, *itertools.accumulate(file.tokens.size for file in files)]
-        self.size = (self._offsets[-1] if stop is None else stop) - start
+    def __init__(
+        self, files: list[TokenFile], vocab_size: int, ranges: Sequence[Range] | None = None
+    ) -> None:
+        self.files = files
+        self.vocab_size = vocab_size
         self.is_masked = any(file.scored is not None for file in files)
+        self._offsets = [0, *itertools.accumulate(file.tokens.size for file in files)]
+        self.ranges = [(0, self._offsets[-1])] if ranges is None else list(ranges)
+        self._range_starts = [0, *itertools.accumulate(high - low for low, high in self.ranges)]
+        self.size = self._range_starts[-1]
 
-    def split(self, cut: int) -> tuple["Stream", "Stream"]:
-        edges = self.start, self.start + cut, self.start + self.size
-        return Stream(self.files, self.vocab_size, *edges[:2]), Stream(
-            self.files, self.vocab_size, *edges[1:]
-        )
+    def head(self, size: int) -> "Stream":
+        """The first `size` tokens."""
+        ranges = [
+            (low, min(high, low + size - start))
+            for (low, high), start in zip(self.ranges, self._range_starts, strict=False)
+            if start < size
+        ]
+        return Stream(self.files, self.vocab_size, ranges)
 
     def samples(self, seq_len: int) -> int:
         """Each sample's last token is the next one's first, so that every token is a target once."""
@@ -82,11 +93,21 @@ class Stream:
 
     def _spans(self, low: int, high: int) -> list[tuple[TokenFile, int, int, int]]:
         """(file, where it starts in the stream, low and high within it)"""
-        index, spans = bisect.bisect_right(self._offsets, self.start + low) - 1, []
-        while index < len(self.files) and (base := self._offsets[index] - self.start) < high:
-            file = self.files[index]
-            spans.append((file, base, max(low - base, 0), min(high - base, file.tokens.size)))
-            index += 1
+        spans = []
+        part = bisect.bisect_right(self._range_starts, low) - 1
+        while part < len(self.ranges) and self._range_starts[part] < high:
+            # From here on, positions count in all the files.
+            shift = self.ranges[part][0] - self._range_starts[part]
+            first = max(low + shift, self.ranges[part][0])
+            stop = min(high + shift, self.ranges[part][1])
+            index = bisect.bisect_right(self._offsets, first) - 1
+            while index < len(self.files) and (offset := self._offsets[index]) < stop:
+                file = self.files[index]
+                spans.append(
+                    (file, offset - shift, max(first - offset, 0), min(stop - offset, file.tokens.size))
+                )
+                index += 1
+            part += 1
         return spans
 
     def read(self, position: int, out: np.ndarray) -> None:
@@ -115,6 +136,7 @@ class Stream:
         """Where documents start, after `low` and before `high`."""
         spans = self._spans(low, high)
         found = {base + at for file, base, *span in spans if file.bounds for at in file.bounds(*span)}
+        found.update(self._range_starts)  # text from elsewhere follows
         return sorted(at for at in found if low < at < high)
 
     def last_documents(self, count: int) -> int | None:

@@ -34,6 +34,8 @@ class ReadOptions:
     quoting: bool | None = None
     split_on: str | None = None
     rules: tuple[FileRule, ...] = ()
+    has_old_rules: bool = False  # for a run of an earlier release
+    split: str = "train"  # or "validation": which part to take of an archive that holds several
 
     def of(self, name: str) -> "ReadOptions":
         """With the rules that name this file applied, in order."""
