@@ -11,6 +11,10 @@ from pretrain.errors import suggest
 Paths = Text | list[Text]
 BYTE_VOCABULARY = 257
 LARGEST_TRAINED_VOCABULARY = 2**20
+HOW_TO_BRANCH = (
+    "This run keeps the rules of the release that began it. For today's, branch from it: "
+    "pretrain train --resume RUN run.dir=NEW data.version=2"
+)
 # A stored config spells out every key. These have been there since the first release.
 _ALWAYS_STORED = {
     *("train", "validation", "holdout", "mix", "stages", "max_epochs", "unique_tokens", "text_field"),
@@ -38,7 +42,7 @@ class FileRule(Section):
     """Replaces `data.encoding` for these files."""
     quoting: bool | None = None
     """Replaces `data.quoting` for these files."""
-    split_on: Text | None = None
+    split_on: Text | Literal[False] | None = None
     """Replaces `data.split_on` for these files."""
 
     @model_validator(mode="after")
@@ -66,7 +70,7 @@ class Stage(Section):
     global_batch: Size | None = None
     """A new batch size."""
     seq_len: Size | None = None
-    """A new sequence length, which shuffles each source anew. Validation keeps `data.seq_len`."""
+    """A new sequence length, which goes on with the text not yet read. Validation keeps `data.seq_len`."""
 
 
 class DataConfig(Section):
@@ -76,8 +80,8 @@ class DataConfig(Section):
     validation: Paths | dict[Text, Paths] | None = None
     """The validation data, in the same forms, or several sets by name. Outranks `holdout`."""
     holdout: Count | NonNegative | None = None
-    """Without `validation`, set aside the end of each source: an integer counts documents, and a float is a
-    fraction of the tokens."""
+    """Without `validation`, set aside parts from all over each source: an integer counts documents, and a
+    float is a fraction of the tokens."""
     mix: dict[Text, Source] | None = None
     """Several sources by name, each with a `path` and a `weight`. Outranks `train`."""
     stages: list[Stage] = []
@@ -96,9 +100,9 @@ class DataConfig(Section):
     quoting: bool | None = None
     """Whether double quotes around a cell of a CSV or TSV file are quoting, or text. Default: quoting in CSV,
     and one choice for each TSV file."""
-    split_on: Text | None = None
-    """The text that ends a document in plain-text files, such as `<|endoftext|>`. `\\n` is a line break.
-    Default: a file is one document."""
+    split_on: Text | Literal[False] | None = None
+    """The text that ends a document in plain-text files. `\\n` is a line break, and `false` makes each file
+    one document. Default: an end token such as `<|endoftext|>`, if the file has it between documents."""
     files: list[FileRule] = []
     """Reading keys for some files only, as `[{match:old/*.txt,encoding:cp1252}]`. A later entry outranks an
     earlier one."""
@@ -116,7 +120,7 @@ class DataConfig(Section):
     """Keep attention within each document."""
     cache: Text | None = None
     """Where tokenized text is kept; all ranks must see it. Default: `pretrain` in `$XDG_CACHE_HOME` or
-    `~/.cache`."""
+    `~/.cache`. Only you can read it, unless it is a folder that your group can write."""
     version: Literal[0, 1, 2] = 2
     """The rules that choose the files, the held-out part and the order. A run keeps those that it began
     with, and runs of earlier releases have 0 or 1."""

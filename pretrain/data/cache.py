@@ -8,6 +8,7 @@ import fcntl
 import json
 import os
 import shutil
+import stat
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -65,13 +66,25 @@ class Cache:
     def __init__(self, folder: str | None) -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
         self.root = (Path(folder) if folder else home / "pretrain").expanduser().absolute()
+        self._is_default = not folder
+
+    def _make_folder(self, folder: Path) -> None:
+        """Tokens decode to their text, so only their owner may enter, or a group that shares the cache."""
+        self.root.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
+        status = self.root.stat()
+        if self._is_default and status.st_uid == os.getuid() and status.st_mode & stat.S_IRWXO:
+            with suppress(OSError):  # some file systems have no modes
+                self.root.chmod(stat.S_IRWXU)  # earlier releases left it open
+            status = self.root.stat()
+        is_shared = status.st_mode & stat.S_IWGRP and not status.st_mode & stat.S_ISVTX  # /tmp is sticky
+        folder.mkdir(stat.S_IRWXU | (stat.S_IRWXG if is_shared else 0), parents=True, exist_ok=True)
 
     @contextmanager
     def writing(self, entry: Path, wait: bool = True) -> Iterator[None]:
         """Holds the entry's lock, which dies with its process. Raises Busy rather than wait."""
         try:
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            (self.root / "locks").mkdir(exist_ok=True)
+            self._make_folder(entry.parent)
+            self._make_folder(self.root / "locks")
             with (self.root / "locks" / f"{entry.parent.name}-{entry.stem}.lock").open("ab") as lock:
                 deadline, pause = time.monotonic() + LOCK_WAIT_S, 0.01
                 while _is_taken(lock) and time.monotonic() < deadline:
@@ -101,7 +114,8 @@ class Cache:
         return entry
 
     def _drafts(self) -> Path:
-        (drafts := self.root / "drafts").mkdir(exist_ok=True)
+        drafts = self.root / "drafts"
+        self._make_folder(drafts)
         for draft in drafts.iterdir():
             with suppress(OSError):
                 if time.time() - draft.stat().st_mtime > _ABANDONED:

@@ -116,6 +116,10 @@ class Column:
         assert self._watched
         return self._watched[1]
 
+    @property
+    def is_hashed_whole(self) -> bool:
+        return bool(self._watched and self._watched[0])
+
     def _hash(self, whole: bool, check: Callable[[np.ndarray, int], None] | None = None) -> str:
         hasher = xxhash.xxh3_128(f"{self.dtype.name} {self.size}".encode())
         for position, values in self.scan(whole):

@@ -7,22 +7,25 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pretrain.config import Config
+from pretrain.config.data import HOW_TO_BRANCH
 from pretrain.console import log
 from pretrain.data.batch import Batch
 from pretrain.data.cache import Cache, digest
+from pretrain.data.full_hashes import with_full_hashes
+from pretrain.data.holdout import held_out_ranges, without_held_out
 from pretrain.data.length import global_batch
-from pretrain.data.order import Mixer, Origin, stage_weights
+from pretrain.data.order import Origin, stage_weights
 from pretrain.data.paths import DataFile, absolute
 from pretrain.data.prepare import Preparer
+from pretrain.data.sample_order import SampleOrder
 from pretrain.data.sources import SourceFiles, training_sources, validation_sources
-from pretrain.data.stream import WINDOW, Stream, scored_targets
+from pretrain.data.stream import Stream, scored_targets
 from pretrain.data.tokenizer import Tokenizer, open_tokenizer
 from pretrain.errors import UserError, retried
 
@@ -118,43 +121,24 @@ class Corpus:
 
     def describe(self, config: Config, steps: int, origin: Origin | None = None) -> str:
         """What a run of this many steps takes from each source."""
-        data, mixer = config.data, Mixer(config, origin or Origin(1, {}))
-        samples = {name: stream.samples(data.seq_len) for name, stream in self.training.items()}
-
-        def epochs(step: int, ended: Callable[[float], float] = float) -> dict[str, float]:
-            """`ended` rounds the count where a new length ends an epoch."""
-            end, read = max(step + 1, mixer.origin.step), dict.fromkeys(samples, 0.0)
-            edges = [{}, *(mixer.cursors(min(start, end)) for start in [*data.length_stages, end][1:])]
-            for length, (first, last) in zip(data.length_stages.values(), pairwise(edges), strict=True):
-                for name, stream in self.training.items():
-                    # Before the origin, cursors are reckoned back, and may fall below 0.
-                    given = max(last[name], 0) - max(first.get(name, 0), 0)
-                    if given:
-                        read[name] = ended(read[name]) + given / max(stream.samples(length), 1)
-            return read
-
-        final, counted = epochs(steps), epochs(steps, math.ceil)
-        for start in data.length_stages:
-            before = epochs(start - 1) if max(2, mixer.origin.step) <= start <= steps else {}
-            if again := [name for name, done in before.items() if 0 < done < final[name]]:
-                log.warning(
-                    "The new seq_len at step %d shuffles the text anew, so some may be read again: %s.",
-                    start,
-                    ", ".join(f"about {100 * min(before[name], 1):.3g}% of {name}" for name in again),
-                )
-        most = max(counted, key=counted.__getitem__)
-        if (limit := data.max_epochs) and counted[most] > limit:
-            why = "An epoch that a new seq_len ends counts in full. " * (counted[most] > final[most])
+        data = config.data
+        order = SampleOrder(config, origin or Origin(1, {}), self.training)
+        _warn_of_new_shuffles(order, steps)
+        final = order.epochs(steps)
+        most = max(final, key=final.__getitem__)
+        if (limit := data.max_epochs) and final[most] > limit:
             fits = bisect.bisect_right(
-                range(1, steps), limit, key=lambda step: max(epochs(step, math.ceil).values())
+                range(1, steps), limit, key=lambda step: max(order.epochs(step).values())
             )
             raise UserError(
-                f"{steps:,} steps read {most} {counted[most]:.4g} times, "
-                f"more than data.max_epochs={limit:g}. {why}"
+                f"{steps:,} steps read {most} {final[most]:.4g} times, more than data.max_epochs={limit:g}. "
                 f"Use {f'train.steps={fits}, ' if fits else ''}more data, a lower weight for it, or "
-                f"data.max_epochs={math.ceil(counted[most])}."
+                f"data.max_epochs={math.ceil(final[most])}."
             )
-        ahead = {name: (final[name] - done) * samples[name] for name, done in epochs(0).items()}
+        ahead = {
+            name: (final[name] - done) * self.training[name].samples(data.seq_len)
+            for name, done in order.epochs(0).items()
+        }
         table = [("source", "tokens", "share", "epochs", "held out")]
         for name, stream in self.training.items():
             held = self.validation[name].size if not data.validation and name in self.validation else 0
@@ -168,6 +152,27 @@ class Corpus:
         return "\n".join(
             "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in table
         )
+
+
+def _warn_of_new_shuffles(order: SampleOrder, steps: int) -> None:
+    data = order.config.data
+    if data.has_old_rules:
+        for start in data.length_stages:
+            if max(2, order.origin.step) <= start <= steps:
+                log.warning(
+                    "The new seq_len at step %d shuffles the text anew, so some may be read again. %s",
+                    start,
+                    HOW_TO_BRANCH,
+                )
+        return
+    for start, name in order.restarts:
+        if start <= steps:
+            log.warning(
+                "The seq_len at step %d was not in data.stages when this epoch of %s began, so a new epoch "
+                "starts there, and text may be read again.",
+                start,
+                name,
+            )
 
 
 @retried
@@ -189,13 +194,23 @@ def open_corpus(
         if len(stream.files) > 1:
             order = digest([file.content_hash for file in stream.files])
             corpus.fingerprint[f"the order of the files of {source.key}"] = order
-        if holdout and (cut := _holdout_cut(stream, holdout, source)) < stream.size - 1:
-            corpus.validation[source.name] = Stream(stream.files, stream.vocab_size, [(cut, stream.size)])
-            stream = stream.head(cut)
-            corpus.fingerprint[f"the part of {source.key} that is held out"] = digest(cut)
+        corpus.training[source.name] = stream
+        if not holdout:
+            continue
+        ranges = held_out_ranges(stream, holdout, source.key, data.has_old_rules)
+        held_out = Stream(stream.files, stream.vocab_size, ranges)
+        if held_out.size > 1:
+            corpus.validation[source.name] = held_out
+            where = ranges[0][0] if data.has_old_rules else ranges
+            corpus.fingerprint[f"the part of {source.key} that is held out"] = digest(where)
+    for name, stream in corpus.training.items():
+        if not data.has_old_rules:
+            stream = without_held_out(stream, corpus.validation.values())
+        elif name in corpus.validation:
+            stream = stream.head(stream.size - corpus.validation[name].size)
         if data.unique_tokens and data.unique_tokens < stream.size - 1:
             stream = stream.head(data.unique_tokens)
-        corpus.training[source.name] = stream
+        corpus.training[name] = stream
     for source in validation_sources(data, preparer.cache):
         corpus.validation[source.name] = _open_stream(source, preparer)
     if training:
@@ -204,7 +219,10 @@ def open_corpus(
 
 
 def _open_stream(source: SourceFiles, preparer: Preparer) -> Stream:
-    stream = Stream(preparer.open(source), preparer.vocab_size)
+    files = preparer.open(source)
+    if not preparer.data.has_old_rules:
+        files = with_full_hashes(files, preparer.cache)
+    stream = Stream(files, preparer.vocab_size)
     source.check_size(stream.size)
     unbounded = [file.name for file in stream.files if file.bounds is None]
     if unbounded and preparer.data.mask_documents:
@@ -213,31 +231,6 @@ def _open_stream(source: SourceFiles, preparer: Preparer) -> Stream:
             "Set data.separator to the id that ends them, or data.tokenizer."
         )
     return stream
-
-
-def _holdout_cut(stream: Stream, holdout: int | float, source: SourceFiles) -> int:
-    if isinstance(holdout, int):
-        known = all(file.bounds for file in stream.files)
-        if not known or (cut := stream.last_documents(holdout)) is None:
-            cause = (
-                f"has no more than {holdout} documents" if known else "does not say where its documents end"
-            )
-            raise UserError(
-                f"data.holdout={holdout} counts documents, and {source.key} {cause}. "
-                "Give a fraction, such as data.holdout=0.02."
-            )
-        return cut
-    held = round(holdout * stream.size)
-    wanted, reach = stream.size - held, min(held // 2, (stream.size - held) // 2, WINDOW)
-    if nearby := stream.bounds(wanted - reach, wanted + reach):
-        return min(nearby, key=lambda bound: abs(bound - wanted))
-    if held < 2:
-        log.info("%s is too short to hold any of it out", source.key)
-    else:
-        log.info(
-            "%s has no document's end near the cut, so its last %d tokens are held out", source.key, held
-        )
-    return wanted
 
 
 def _check_size(corpus: Corpus) -> None:

@@ -52,7 +52,7 @@ def outline(corpus: Corpus) -> dict[str, Any]:
             return ["cached", file.name, file.content_hash, str(tokens.path), arrays]
         column = tokens.dtype.str, tokens.size, tokens.offset, tokens.watched()
         index = None if file.index is None else file.index.watched()
-        return ["in place", file.name, *column, index, file.ends_by]
+        return ["in place", file.name, file.content_hash, *column, index, file.ends_by]
 
     def of_streams(named: dict[str, Stream]) -> dict[str, Any]:
         return {
@@ -117,6 +117,7 @@ def _cached(name: str, content_hash: str, tokens: str, arrays: dict[str, Any]) -
 def _in_place(
     reopen: Callable[[Path], TokenFile],
     name: str,
+    content_hash: str,
     dtype: str,
     size: int,
     offset: int,
@@ -139,4 +140,4 @@ def _in_place(
         return file.bounds
 
     bounds = (lambda low, high: opened()(low, high)) if ends_by else None
-    return TokenFile(name, tokens, bounds, lambda: None, tokens.content_hash)
+    return TokenFile(name, tokens, bounds, lambda: None, content_hash)

@@ -1,7 +1,7 @@
 """A rank's rows of any step's batch: a function of the config, the data and the origin."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from pretrain.data.sample_order import SampleOrder
 from pretrain.data.stream import scored_targets
 
 __all__ = ["Loader", "Origin"]
+
+PEEK_SECONDS = 0.1  # a slower read must not hold up the step that is running
 
 
 class Loader:
@@ -34,6 +36,13 @@ class Loader:
         batch = self._ahead[step].result() if step in self._ahead else self.read(step)
         self._ahead = {step + 1: self._thread.submit(self.read, step + 1)}
         return batch
+
+    def peek(self, step: int) -> Batch | None:
+        """The batch that is being read ahead, if it is ready soon. An error is left for `batch` to raise."""
+        ahead = self._ahead.get(step)
+        if ahead is None or not wait([ahead], PEEK_SECONDS).done or ahead.exception():
+            return None
+        return ahead.result()
 
     def read(self, step: int) -> Batch:
         config = self.config

@@ -12,11 +12,14 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
+from typing import TYPE_CHECKING
 
 from pretrain.config import Config
 from pretrain.data.length import length_stage, sequences_through
 from pretrain.data.order import Mixer, Origin, Permutation
-from pretrain.data.stream import Stream
+
+if TYPE_CHECKING:  # `status` reads positions, and needs no reader of data
+    from pretrain.data.stream import Stream
 
 WINDOWS = 256  # in an epoch, at least
 
@@ -94,7 +97,7 @@ def stored_position(cursors: Mapping[str, int], name: str, first_length: int) ->
 class SampleOrder:
     """The source and the sample at any place of a run, from its origin on."""
 
-    def __init__(self, config: Config, origin: Origin, streams: Mapping[str, Stream]) -> None:
+    def __init__(self, config: Config, origin: Origin, streams: Mapping[str, "Stream"]) -> None:
         self.config = config
         self.origin = origin
         self._counts = {name: streams[name].samples for name in config.data.source_names}

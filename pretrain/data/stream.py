@@ -91,7 +91,7 @@ class Stream:
         """Each sample's last token is the next one's first, so that every token is a target once."""
         return max(0, self.size - 1) // seq_len
 
-    def _spans(self, low: int, high: int) -> list[tuple[TokenFile, int, int, int]]:
+    def spans(self, low: int, high: int) -> list[tuple[TokenFile, int, int, int]]:
         """(file, where it starts in the stream, low and high within it)"""
         spans = []
         part = bisect.bisect_right(self._range_starts, low) - 1
@@ -111,20 +111,20 @@ class Stream:
         return spans
 
     def read(self, position: int, out: np.ndarray) -> None:
-        for file, base, low, high in self._spans(position, position + len(out)):
+        for file, base, low, high in self.spans(position, position + len(out)):
             ids = file.tokens.read(low, high)
             file.check(ids, low, self.vocab_size)
             out[base + low - position : base + high - position] = ids
 
     def unscore(self, position: int, scored: np.ndarray) -> None:
         """Clears the flags of the tokens from `position` on that do not count in the loss."""
-        for file, base, low, high in self._spans(position, position + len(scored)):
+        for file, base, low, high in self.spans(position, position + len(scored)):
             if file.scored is not None:
                 scored[base + low - position : base + high - position] &= file.scored.read(low, high)
 
     def surplus(self, low: int, high: int) -> tuple[float, bool]:
         """How many more bytes the text had than these tokens spell, and whether that is known of all."""
-        spans = [(file, start, stop) for file, _, start, stop in self._spans(low, high) if start < stop]
+        spans = [(file, start, stop) for file, _, start, stop in self.spans(low, high) if start < stop]
         known = [
             file.surplus_before(stop) - file.surplus_before(start)
             for file, start, stop in spans
@@ -134,9 +134,10 @@ class Stream:
 
     def bounds(self, low: int, high: int) -> list[int]:
         """Where documents start, after `low` and before `high`."""
-        spans = self._spans(low, high)
+        spans = self.spans(low, high)
         found = {base + at for file, base, *span in spans if file.bounds for at in file.bounds(*span)}
-        found.update(self._range_starts)  # text from elsewhere follows
+        joins = self._range_starts  # where text from elsewhere follows
+        found.update(joins[bisect.bisect_right(joins, low) : bisect.bisect_left(joins, high)])
         return sorted(at for at in found if low < at < high)
 
     def last_documents(self, count: int) -> int | None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from pretrain.checkpoint.damage import checksum
 from pretrain.config import Config
+from pretrain.data.sample_order import position_keys, stored_position
 
 if TYPE_CHECKING:  # `status` reads histories, and needs no reader of data
     from pretrain.data.corpus import Corpus
@@ -47,9 +48,7 @@ def carried(place: Place, files: Mapping[str, str], config: Config, corpus: "Cor
     """The place under `config`, of a run that has been reading `files`."""
     present, known = shuffles_of(config, corpus), set(files.values())
     cursors, shuffles = dict(place.cursors), place.shuffles | present
-    begun = {
-        name: -(-place.cursors.get(name, 0) // max(1, old["samples"])) for name, old in place.shuffles.items()
-    }
+    begun = {name: _epochs_begun(place.cursors, name, old) for name, old in place.shuffles.items()}
     for name, now in present.items():
         old = place.shuffles.get(name)
         if old == now:
@@ -58,9 +57,22 @@ def carried(place: Place, files: Mapping[str, str], config: Config, corpus: "Cor
         epochs = [begun[other] for other, then in place.shuffles.items() if then["content"] == now["content"]]
         if old and old["content"] != now["content"]:
             retired = f"{name} {old['content']}"
-            cursors[retired], shuffles[retired] = cursors.get(name, 0), old
+            cursors[retired] = cursors.get(name, 0)
+            shuffles[retired] = old
+            for field, key in position_keys(name).items():
+                if key in cursors:
+                    cursors[position_keys(retired)[field]] = cursors[key]
             if any(file.content_hash in known for file in corpus.training[name].files):
                 epochs.append(begun[name])
         if old or epochs:
             cursors[name] = max(epochs, default=0) * now["samples"]
+            for key in position_keys(name).values():
+                cursors.pop(key, None)
     return Place(cursors, shuffles)
+
+
+def _epochs_begun(cursors: Mapping[str, int], name: str, shuffle: Shuffle) -> int:
+    position = stored_position(cursors, name, shuffle["seq_len"])
+    tokens_read = position.index * position.seq_len
+    tokens_in_epoch = shuffle["samples"] * shuffle["seq_len"] // position.seq_len * position.seq_len
+    return -(-tokens_read // max(1, tokens_in_epoch))

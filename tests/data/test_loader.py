@@ -5,7 +5,7 @@ import pytest
 
 from pretrain.data.loader import Loader, Origin
 from pretrain.errors import UserError
-from tests.support.data import corpus_of, data_config, ids_of, prose, texts_of, write_jsonl
+from tests.support.data import corpus_of, data_config, prose, write_jsonl
 
 SEQ = 4
 
@@ -99,29 +99,6 @@ def test_document_starts_follow_the_separators(tmp_path):
         assert starts.tolist() == [max([0] + [end for end in ends if end <= at]) for at in range(31)]
 
 
-def test_holdout_in_documents_and_as_a_fraction(tmp_path):
-    texts = [f"document {index:03}" for index in range(100)]
-    write_jsonl(tmp_path / "a.jsonl", texts[:98])
-    write_jsonl(tmp_path / "b.jsonl", texts[98:])
-    for holdout, held in [(1, 1), (2, 2), (99, 99), (0.052, 5)]:
-        corpus = corpus_of(data_config(tmp_path, tmp_path, holdout=holdout))
-        assert texts_of(corpus.training["train"]) == texts[:-held]
-        assert texts_of(corpus.validation["train"]) == texts[-held:]
-    with pytest.raises(UserError, match="no more than 100 documents"):
-        corpus_of(data_config(tmp_path, tmp_path, holdout=100))
-    corpus = corpus_of(
-        data_config(tmp_path, tmp_path / "a.jsonl", holdout=5, validation=tmp_path / "b.jsonl")
-    )
-    assert (texts_of(corpus.training["train"]), corpus.validation_names) == (texts[:98], ["validation"])
-
-
-def test_a_fraction_of_one_document_is_its_end(tmp_path):
-    (tmp_path / "book.txt").write_text("a" * 980 + "b" * 19)
-    corpus = corpus_of(data_config(tmp_path, tmp_path / "book.txt", holdout=0.02))
-    assert ids_of(corpus.training["train"]) == [ord("a")] * 980
-    assert texts_of(corpus.validation["train"]) == ["b" * 19]
-
-
 @pytest.mark.parametrize(("most", "expected"), [(None, [10, 45]), (40, [10, 30]), (13, [6, 7])])
 def test_validation_scores_each_token_once_on_any_ranks(tmp_path, most, expected):
     texts = {"short": "abcdefghij", "tall": "0123456789" * 4 + "vwxyz"}
@@ -189,49 +166,67 @@ def test_impossible_keys(tmp_path, keys, message):
         data_config(tmp_path, **keys)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_stage_of_another_length_starts_a_shuffle_and_survives_resumes_and_skips(tmp_path, seed):
-    chance, counts = random.Random(seed), [30, 41]
-    lengths = {1: SEQ, 5: chance.choice([2, 3, 7, 8]), 22: SEQ}
-    stages = [
-        {"start": 5, "seq_len": lengths[5]},
-        {"start": 9, "global_batch": 3},
-        {"start": 22, "seq_len": SEQ},
-    ]
-    config = counting_mix(tmp_path, counts, [1, 2], stages=stages, **{"train.global_batch": 5})
-    corpus, origin, seen = corpus_of(config), Origin(1, {}), {}
-    unbroken, plain = (Loader(each, corpus, origin) for each in (config, config.replace({"data.stages": []})))
-    for step in range(1, 30):
-        since = max(start for start in lengths if start <= step)
+def stage_config(folder, samples, stages, **keys):
+    np.save(folder / "ids.npy", np.arange(samples * SEQ + 2, dtype="<u2"))
+    return data_config(folder, folder / "ids.npy", tokenizer=None, seq_len=SEQ, stages=stages, **keys)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_no_token_comes_twice_before_the_others_whatever_the_lengths_batches_and_resumes(tmp_path, seed):
+    chance = random.Random(seed)
+    samples = chance.choice([300, 3000])  # the larger has windows of several blocks
+    lengths = {1: SEQ, 5: chance.choice([2, 3, 7, 8, 16]), 12: chance.choice([SEQ, 8])}
+    stages = [{"start": start, "seq_len": length} for start, length in lengths.items() if start > 1]
+    config = stage_config(tmp_path, samples, stages, **{"train.global_batch": 5, "train.seed": seed})
+    corpus = corpus_of(config)
+    loader = Loader(config, corpus, Origin(1, {}))
+    seen, step = set(), 0
+    while True:
+        step += 1
         if chance.random() < 0.3:
-            origin = Origin(step, Loader(config, corpus, origin).cursors(step))
-        tokens, sources = whole_batch(config, corpus, origin, step, ranks=chance.randint(1, 4))
-        assert tokens.shape[1] == lengths[since] + 1 and (np.diff(tokens) == 1).all()
-        assert np.array_equal(tokens, (plain if step < 5 else unbroken).read(step).tokens)
-        for source, first in zip(sources, tokens[:, 0], strict=True):
-            seen.setdefault((since, source), []).append(first)
-    for (since, source), firsts in seen.items():
-        epoch = firsts[: (counts[source] * SEQ + 1) // lengths[since]]
-        assert len(set(epoch)) == len(epoch)
+            resumed = Loader(config, corpus, Origin(step, loader.cursors(step)))
+            assert np.array_equal(resumed.read(step + 9).tokens, loader.read(step + 9).tokens)
+            config = config.replace({"train.global_batch": chance.randint(1, samples // 40)})
+            loader = Loader(config, corpus, Origin(step, loader.cursors(step)))
+        rows = loader.read(step).tokens
+        assert rows.shape[1] == lengths[max(start for start in lengths if start <= step)] + 1
+        assert (np.diff(rows) == 1).all()
+        targets = set(rows[:, 1:].ravel().tolist())
+        has_repeat = bool(targets & seen) or len(targets) < rows[:, 1:].size
+        seen |= targets
+        if has_repeat:
+            break
+    assert len(seen) >= 0.98 * samples * SEQ
+
+
+def test_skipping_within_a_stage_of_another_length(tmp_path):
+    config = stage_config(tmp_path, 90, [{"start": 5, "seq_len": 8}], **{"train.global_batch": 3})
+    corpus = corpus_of(config)
+    unbroken = Loader(config, corpus, Origin(1, {}))
     skipping = Loader(config, corpus, Origin(11, unbroken.cursors(11, skip=2)))
     assert np.array_equal(skipping.read(11).tokens, unbroken.read(13).tokens)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_no_sample_comes_twice_in_a_stage_of_length_whatever_changes_before_or_in_it(tmp_path, seed):
-    chance, counts, seen = random.Random(seed), [30, 41], ([], [])
-    config = counting_mix(tmp_path, counts, [1, 2], stages=[{"start": 9, "seq_len": 3}])
-    loader = Loader(config, corpus := corpus_of(config), Origin(1, {}))
-    for step in range(1, 50):
-        if chance.random() < 0.2:
-            weight = f"data.mix.{chance.choice(config.data.source_names)}.weight"
-            config = config.replace(
-                {"train.global_batch": chance.randint(1, 9), weight: chance.randint(1, 3)}
-            )
-            loader = Loader(config, corpus, Origin(step, loader.cursors(step)))
-        batch = loader.read(step)
-        for source, first in zip(batch.sources, batch.tokens[:, 0], strict=True) if step >= 9 else ():
-            seen[source].append(first)
-    for count, firsts in zip(counts, seen, strict=True):
-        epoch = firsts[: (count * SEQ + 1) // 3]
-        assert len(set(epoch)) == len(epoch) > 20
+def test_a_length_that_was_not_planned_begins_an_epoch_and_says_so(tmp_path, said):
+    config = stage_config(tmp_path, 90, [])
+    corpus = corpus_of(config)
+    origin = Origin(5, Loader(config, corpus, Origin(1, {})).cursors(5))
+    longer = config.replace({"data.stages": [{"start": 7, "seq_len": 8}]})
+    corpus.describe(longer, 10)
+    assert "WARNING" not in said.text
+    corpus.describe(longer, 10, origin)
+    assert "The seq_len at step 7 was not in data.stages" in said.text
+
+
+def test_a_run_of_an_earlier_release_keeps_its_order(tmp_path, said):
+    keys = {"version": 1, "train.global_batch": 3}
+    config = stage_config(tmp_path, 90, [{"start": 2, "seq_len": 8}], **keys)
+    corpus = corpus_of(config)
+    loader = Loader(config, corpus, Origin(1, {}))
+    # As release c038ff1 read them
+    assert [loader.read(step).tokens[:, 0].tolist() for step in (1, 2)] == [
+        [280, 68, 124],
+        [24, 64, 168],
+    ]
+    corpus.describe(config, 2)
+    assert "may be read again" in said.text and "data.version=2" in said.text
