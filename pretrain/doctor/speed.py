@@ -10,6 +10,7 @@ import torch
 from pretrain.comm.devices import recognise
 from pretrain.comm.group import Group, Pending
 from pretrain.comm.world import World
+from pretrain.doctor import replay
 from pretrain.doctor.visit import EXCLUDE, Values, Visit
 from pretrain.kernels.peak import device_name, measured_flops, synchronize
 
@@ -46,10 +47,12 @@ def collectives(visit: Visit) -> None:
     """An all-reduce is as slow on every rank, so pairs find the slow one: it is slow with every partner."""
     links = _Links(visit)
     pairs = [functools.partial(links.pairs, way) for way in (WITHIN, ACROSS)]
-    steps: list[Callable[[], Values | None]] = [links.join, links.all_reduce, *pairs]
-    for step in steps:
+    eager: list[Callable[[], Values | None]] = [links.join, links.all_reduce, *pairs]
+    steps = [(step, _NETWORK) for step in eager]
+    steps += [(links.capture_graph, replay.ADVICE), (links.replay_graph, replay.ADVICE)]
+    for step, advice in steps:
         try:
-            visit.ask(step, _NETWORK)
+            visit.ask(step, advice)
         finally:  # one rank that fails or dies holds up all the others
             visit.problems = [each for each in visit.problems if not each.may_be_anothers] or visit.problems
         if visit.tell(bool(visit.problems)):
@@ -65,6 +68,7 @@ class _Links:
 
     def __init__(self, visit: Visit) -> None:
         self.visit = visit
+        self._captured: replay.CapturedCollectives | None = None
 
     def join(self) -> None:
         self.world = world = World.join(self.visit.patience)  # at its limit, NCCL ends the process
@@ -94,6 +98,13 @@ class _Links:
                 ends = [(partner, self.sent)], [(partner, self.received)]
                 speeds.append(self._speed(functools.partial(self.group.exchange, *ends)))
         return {way: max(speeds)} if speeds else {}
+
+    def capture_graph(self) -> None:
+        if replay.can_replay(self.world):
+            self._captured = replay.CapturedCollectives(self.visit, self.world, len(self.sent))
+
+    def replay_graph(self) -> Values | None:
+        return self._captured.check_replays() if self._captured else None
 
     def _speed(self, start: Callable[[], Pending]) -> float:
         """The best of a few. The first also waits for the partner, and connects."""

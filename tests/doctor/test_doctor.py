@@ -20,6 +20,7 @@ from pretrain.doctor.report import examine
 from pretrain.doctor.speed import WITHIN, _Links
 from pretrain.doctor.visit import Visit
 from pretrain.sharding.ordering import Meeting, find_stall
+from tests.support import replay
 from tests.support.ranks import run_cli
 from tests.support.runs import call, told_once
 
@@ -233,6 +234,48 @@ def wrong_sum():
 
 def test_a_node_that_gets_a_wrong_sum_is_named():
     matches(findings(2, {1: [wrong_sum]})[0], {"collectives": [("n1", "wrong sum")]})
+
+
+def lose_a_replayed_all_reduce():
+    """Its result is right in the first replay only."""
+    from pretrain.comm.group import Group
+
+    replay.install()
+    capture, launch = replay.Recorder.capture, Group.launch
+    replays = []
+
+    def lossy_launch(group, operation):
+        if len(replays) > 1 and operation.kind == "all_reduce" and operation.outputs[0].numel() > 1:
+            elsewhere = [operation.outputs[0].clone()]
+            operation = operation._replace(inputs=elsewhere, outputs=elsewhere)
+        return launch(group, operation)
+
+    def counted_capture(recorder, work):
+        sound = capture(recorder, work)
+        return lambda: replays.append(None) or sound()
+
+    Group.launch, replay.Recorder.capture = lossy_launch, counted_capture
+
+
+def test_a_node_whose_replayed_collectives_are_wrong_is_named():
+    faults = {rank: [replay.install] for rank in range(4)} | {2: [lose_a_replayed_all_reduce]}
+    found, report = findings(4, faults)
+    matches(found, {"collectives": [("n2", "was replayed, the all-reduce gave it a wrong result")]})
+    [collectives] = [check for check in report["checks"] if check["name"] == "collectives"]
+    assert [rank["graph replays"] for rank in collectives["ranks"]] == [3, 3, 3, 3]
+
+
+def hang_in_replays():
+    replay.install()
+    replay.Recorder.capture = lambda recorder, work: lambda: time.sleep(1000)
+
+
+@pytest.mark.slow
+def test_replays_that_hang_are_found_within_the_time_limit():
+    found, report = findings(2, {0: [hang_in_replays], 1: [hang_in_replays]}, "--timeout=3")
+    matches(found, {"collectives": [("n0", "did not end within 3 s"), ("n1", "did not end within 3 s")]})
+    [collectives] = [check for check in report["checks"] if check["name"] == "collectives"]
+    assert "train.graph=false" in collectives["problems"][0]["advice"]
 
 
 def cannot_join():
