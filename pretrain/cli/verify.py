@@ -37,15 +37,12 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _prove(config: Config, as_json: bool) -> None:
-    """First the proof in fp64, then the kernels and the precision that the run itself will use."""
     from pretrain.comm.world import World
-    from pretrain.verify.compare import verify, without_hard_choices
+    from pretrain.verify.compare import all_passes
 
     world = World.join(config.guard.timeout)
     config = shrink(with_layout(config, world), world.size)
-    comparisons = [verify(config.replace({"train.precision": "fp64"}), world)]
-    if config.train.precision != "fp64" and not comparisons[0].failure:
-        comparisons.append(verify(without_hard_choices(config), world))
+    comparisons = all_passes(config, world)
     if world.rank == 0:
         print(
             json.dumps(_as_json(comparisons)) if as_json else _as_text(config, world.size, comparisons),
@@ -53,14 +50,18 @@ def _prove(config: Config, as_json: bool) -> None:
         )
     world.host.gather_json(None)  # a launcher ends the leader as soon as another rank has failed
     world.leave()
-    if failure := comparisons[-1].failure:
-        precision = comparisons[-1].precision
-        raise Failure(f"In {precision}, this layout does not train as one process does: {failure}.")
+    last = comparisons[-1]
+    if last.failure and last.replayed:
+        raise Failure(
+            f"Eager steps are right, but with CUDA graphs {last.failure}. Train with train.graph=false."
+        )
+    if last.failure:
+        raise Failure(f"In {last.precision}, this layout does not train as one process does: {last.failure}.")
 
 
 def _as_json(comparisons: "list[Comparison]") -> dict[str, object]:
     differences = {
-        comparison.precision: {
+        comparison.name: {
             kind: size if size < math.inf else None for kind, (size, *_) in comparison.largest.items()
         }
         for comparison in comparisons
@@ -87,6 +88,6 @@ def _as_text(config: Config, size: int, comparisons: "list[Comparison]") -> str:
         for kind, (difference, step, what) in each.largest.items():
             limit = TOLERANCES[each.precision][kind]
             lines.append(
-                f"  {each.precision} {kind:<9}{difference:8.1e}  (limit {limit:.1e}; {what}, step {step})"
+                f"  {each.name} {kind:<9}{difference:8.1e}  (limit {limit:.1e}; {what}, step {step})"
             )
     return "\n".join([*lines, "FAILED" if comparisons[-1].failure else "PASSED"])

@@ -76,6 +76,7 @@ class Graphs:
 
     def __init__(self, config: Config, world: World) -> None:
         self.replaying = False  # whether forward and backward have a validated graph
+        self.failure: str | None = None  # why a capture or its check went wrong, if one did
         self._world = world
         self._required = config.train.graph is True
         self._recorder: Recorder | None = None
@@ -217,6 +218,8 @@ class Graphs:
         gc.collect()  # the traceback of a failed capture holds its activations, in a reference cycle
         self.release()
         self._eager.add(work.name)
+        if failed:
+            self.failure = f"{work.name.lower()} cannot be replayed: {reason}"
         if work.name == FORWARD_BACKWARD:  # a graph of the update alone would only hold memory
             self._recorder = None
             self._graphs = {}

@@ -1,6 +1,7 @@
 """Trains a config on a layout and on one process, and compares every loss, gradient and update."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,10 +15,13 @@ from pretrain.config.training import ParallelConfig
 from pretrain.data.batch import Batch
 from pretrain.data.length import global_batch, total_steps
 from pretrain.engine.engine import Engine
+from pretrain.engine.graphs import Graphs
+from pretrain.engine.metrics import HostState
 from pretrain.engine.pieces import Piece
 from pretrain.optim.optimizer import Optimizer
 from pretrain.optim.schedules import learning_rate
 from pretrain.run.synthetic import random_batch
+from pretrain.verify.watchdog import exit_on_hang
 
 # Differences are relative: to the reference's value, or to the norm of its tensor.
 TOLERANCES = {
@@ -44,6 +48,12 @@ class Comparison:
     largest: dict[str, Difference] = field(default_factory=dict)  # of loss, gradient and update
     first_failed: dict[str, Difference] = field(default_factory=dict)  # of the loss, and of any tensor
     race: str | None = None  # what the strict communicator has found
+    replayed: bool = False  # whether the layout's steps were CUDA graphs
+    graph_failure: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.precision} replayed" if self.replayed else self.precision
 
     def add(self, kind: str, difference: Difference) -> None:
         if kind not in self.largest or difference.size > self.largest[kind].size:
@@ -54,7 +64,8 @@ class Comparison:
 
     @property
     def failure(self) -> str | None:
-        return "; ".join(str(each) for each in (*self.first_failed.values(), self.race) if each) or None
+        faults = (*self.first_failed.values(), self.race, self.graph_failure)
+        return "; ".join(str(fault) for fault in faults if fault) or None
 
 
 class _Trainee:
@@ -63,8 +74,8 @@ class _Trainee:
         if config.parallel.place_experts:  # by made-up loads
             layers, experts = range(config.model.layers + config.model.mtp), range(config.model.moe.experts)
             self.engine.placement.place({str(at): [each * each for each in experts] for at in layers})
-        self.engine.initialize()
         self.optimizer = Optimizer(self.engine)
+        self.engine.initialize()
 
     def batch(self, step: int) -> Batch:
         return random_batch(self.config, step, self.engine.rows(global_batch(self.config, step)))
@@ -82,18 +93,61 @@ class _Trainee:
         ]
 
 
+def all_passes(config: Config, world: World) -> list[Comparison]:
+    """The proof in fp64, then the run's own precision and kernels, then its CUDA graphs, until one fails."""
+    comparisons = [verify(config.replace({"train.precision": "fp64"}), world)]
+    if comparisons[-1].failure:
+        return comparisons
+
+    comparable = config
+    if config.train.precision != "fp64":
+        comparable = without_hard_choices(config)
+        comparisons.append(verify(comparable, world))
+        if comparisons[-1].failure:
+            return comparisons
+
+    if Graphs(config, world).enabled and (replayed := verify_graphs(comparable, world)):
+        comparisons.append(replayed)
+    return comparisons
+
+
 def verify(config: Config, world: World) -> Comparison:
+    """Eager steps under the strict communicator, which reads values and so cannot be captured."""
+    make_group = world.make_group
+    checker = CollectiveChecker(world)
+    try:
+        comparison = _compare(_Trainee(config.replace({"train.graph": False}), world))
+    finally:
+        world.make_group = make_group
+    comparison.race = checker.first_fault()
+    return comparison
+
+
+def verify_graphs(config: Config, world: World) -> Comparison | None:
+    """Steps that are captured and replayed as in training. None if a plugin turns out to need eager ones."""
+    with exit_on_hang(config.guard.timeout) as progress:
+        ours = _Trainee(config, world)
+        # As in training, each step then launches one uncaptured all-reduce beside its graph.
+        ours.engine.metrics.share(ours.engine.everyone, HostState)
+        comparison = _compare(ours, progress)
+        graphs = ours.engine.graphs
+        graphs.release()
+    comparison.replayed = True
+    comparison.graph_failure = graphs.failure
+    return comparison if graphs.replaying or comparison.failure else None
+
+
+def _compare(ours: _Trainee, after_step: Callable[[], None] = lambda: None) -> Comparison:
     """Every rank trains the one-process reference itself, and checks its own boxes, replicas included.
 
     In fp64 the two runs go their own ways. Below that, rounding would grow and hide faults, so the layout
     takes over the reference's gradients before each update, and its weights after it.
     """
-    checker = CollectiveChecker(world)
-    config = config.replace({"train.graph": False})  # the strict communicator reads values
-    ours = _Trainee(config, world)
+    config, world = ours.config, ours.engine.world
     comparison = Comparison(ours.engine.precision)
     plain = {"parallel": ParallelConfig().model_dump(), "train.recompute": "none", "train.compile": False}
     plain |= {"train.micro_batch": min(global_batch(config, 1), 64), "train.precision": comparison.precision}
+    plain["train.graph"] = False
     theirs = _Trainee(config.replace(plain), World(0, 1, world.device))
 
     for step in range(1, total_steps(config) + 1):
@@ -118,8 +172,8 @@ def verify(config: Config, world: World) -> Comparison:
         if comparison.precision != "fp64":
             _take_over(ours.pieces("master"), theirs.pieces("master"))
             ours.engine.publish_weights()
+        after_step()
 
-    comparison.race = checker.first_fault()
     return comparison
 
 

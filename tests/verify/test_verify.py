@@ -1,5 +1,7 @@
+import itertools
 import json
 import random
+import time
 
 import pytest
 
@@ -7,6 +9,7 @@ from pretrain.arch.model import parameter_count
 from pretrain.cli.compose import compose_config
 from pretrain.sharding.checks import check_layout, working_layouts
 from pretrain.verify.shrink import shrink
+from tests.support import replay
 from tests.support.ranks import run_cli
 
 WORDS = ["verify", "+experiment=tiny", "train.global_batch=3", "train.micro_batch=1", "--json"]
@@ -42,12 +45,15 @@ def skip_a_wait():
     Bucket.wait_for_weights = Bucket.start_gather
 
 
-def test_a_sound_layout_passes_in_fp64_and_in_its_own_precision():
+def test_a_sound_layout_passes_in_fp64_in_its_own_precision_and_replayed():
     zero_gradient = ["model.qkv_bias=true", "model.nope_every=2", "optim.eps=1e-15"]  # of a key bias
-    result = run_cli(*WORDS, *zero_gradient, "parallel.tp=2", "train.precision=bf16", ranks=2)
+    result = run_cli(
+        *WORDS, *zero_gradient, "parallel.tp=2", "train.precision=bf16", ranks=2, prepare=replay.install
+    )
     report = json.loads(result.stdout)
     assert (result.status, report["passed"]) == (0, True)
     assert max(report["differences"]["fp64"].values()) < 1e-8 < report["differences"]["bf16"]["gradient"]
+    assert report["differences"]["bf16 replayed"] == report["differences"]["bf16"]
 
 
 @pytest.mark.parametrize(
@@ -72,6 +78,54 @@ def test_a_planted_fault_is_named(fault, words, told):
     assert result.status == 1
     assert result.stderr.count(told) == 1
     assert json.loads(result.stdout)["passed"] is False
+
+
+def plant_in_replays(fault):
+    """`fault(replay, count)` takes the place of each graph's replays, which are counted from 1."""
+    replay.install()
+    capture = replay.Recorder.capture
+
+    def faulty_capture(recorder, work):
+        sound = capture(recorder, work)
+        counts = itertools.count(1)
+        return lambda: fault(sound, next(counts))
+
+    replay.Recorder.capture = faulty_capture
+
+
+def replays_do_nothing():
+    plant_in_replays(lambda sound, count: None)
+
+
+def replays_stop_after_their_check():
+    plant_in_replays(lambda sound, count: sound() if count == 1 else None)
+
+
+@pytest.mark.parametrize(
+    ("fault", "told"),
+    [
+        (replays_do_nothing, "forward and backward cannot be replayed: its first replay differed"),
+        (replays_stop_after_their_check, "at step 3, the loss differs"),
+    ],
+)
+def test_a_wrong_replay_fails_and_eager_steps_are_the_way_out(fault, told):
+    words = [*WORDS, "train.precision=fp64"]
+    result = run_cli(*words, prepare=fault)
+    assert result.status == 1
+    assert f"Eager steps are right, but with CUDA graphs {told}" in result.stderr
+    assert "train.graph=false" in result.stderr
+    assert run_cli(*words, "train.graph=false", prepare=fault).status == 0
+
+
+def replays_hang():
+    plant_in_replays(lambda sound, count: time.sleep(1000))
+
+
+@pytest.mark.slow
+def test_a_replay_that_hangs_ends_the_command():
+    result = run_cli(*WORDS, "train.precision=fp64", "guard.timeout=2", prepare=replays_hang)
+    assert result.status == 1
+    assert "with CUDA graphs a step did not end within 2 s" in result.stderr
 
 
 def test_shrinking_keeps_the_remainders_and_the_layout():
