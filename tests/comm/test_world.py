@@ -89,7 +89,7 @@ def test_the_store_is_served_on_the_first_node_whatever_its_ranks_and_in_a_conta
 
 def test_slurm_is_asked_for_the_first_nodes_address_once_and_not_by_every_rank(monkeypatch):
     srun = {"JOB_NODELIST": "gpu[07-99]", "STEP_NUM_TASKS": "512", "JOB_ID": "5", "STEP_ID": "0"}
-    srun["STEP_TASKS_PER_NODE"] = "8(x64)"
+    srun |= {"STEP_TASKS_PER_NODE": "8(x64)", "NODEID": "0"}
     monkeypatch.setattr(os, "environ", {f"SLURM_{name}": value for name, value in srun.items()})
     scontrol = mock.Mock(return_value=SimpleNamespace(stdout="NodeName=gpu07 NodeAddr=ib-gpu07 Port=1"))
     monkeypatch.setattr(environment.subprocess, "run", scontrol)

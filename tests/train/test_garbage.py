@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+from pretrain.engine.engine import Engine
 from pretrain.train.garbage import MAX_SURVIVORS, scheduled_collection
 
 
@@ -21,6 +22,21 @@ def test_what_compilation_leaves_behind_is_not_walked_again():
             after_step(step)
     assert walked[110] < MAX_SURVIVORS < walked[120]
     assert walked[130] < MAX_SURVIVORS
+
+
+def test_a_run_freezes_what_its_first_steps_leave_behind(place, monkeypatch):
+    forward_backward = Engine.forward_backward
+    compiled, walked = [], {}
+
+    def compiling(engine, batch):
+        if batch.step <= 2:
+            compiled.extend([] for _ in range(MAX_SURVIVORS))
+        walked[batch.step] = len(gc.get_objects())
+        return forward_backward(engine, batch)
+
+    monkeypatch.setattr(Engine, "forward_backward", compiling)
+    place.train("a")
+    assert walked[8] < MAX_SURVIVORS < walked[2]
 
 
 def test_cycles_are_freed_every_tenth_step_even_if_they_survived_a_collection():
