@@ -14,6 +14,7 @@ from pretrain.train.validation import validate
 def train(run: Run, guard: Guard, metrics: Metrics, callbacks: Callbacks) -> None:
     """Up to the run's last step, or until the ranks agree to stop. The caller saves the final state."""
     config, replay, optimizer = run.config, Replay(run), run.optimizer
+    run.engine.prefetch_from(run.peek_batch)
     for step in run.remaining_steps():
         if step == 1:
             metrics.record_initial(validate(run, 0))
