@@ -250,6 +250,10 @@ def test_a_job_on_gpus_asks_for_the_memory_that_its_saves_need(place, monkeypatc
     assert asked() == ["97G"] and asked("slurm.memory_gib=300") == ["300G"]
     (one,), (two,) = (asked(*large, f"slurm.nodes={nodes}") for nodes in ("1", "2-4"))
     assert int(one[:-1]) - 96 == pytest.approx(2 * (int(two[:-1]) - 96), abs=2) and int(one[:-1]) > 96 + 50
+    # With 512 replicas, each of the first node's 8 ranks saves a whole layer, with Muon's momentum.
+    (replicated,) = asked(*large, "slurm.nodes=64", "parallel.shard_size=1", "train.global_batch=512")
+    layer_gib = (3 * 4096 * 14336 + 3 * 4096 * 4096) * 2 * 4 / 2**30
+    assert int(replicated[:-1]) == pytest.approx(96 + 8 * layer_gib + 1, abs=1)
     for leaving in ("slurm.memory_gib=0", "slurm.gpus_per_node=0", "slurm.sbatch_args=--mem-per-gpu=9G"):
         assert asked(leaving) == []
 

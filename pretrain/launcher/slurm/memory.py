@@ -13,11 +13,9 @@ from pretrain.config import Config
 from pretrain.config.slurm import SlurmConfig
 from pretrain.launcher.slurm import jobs
 from pretrain.launcher.slurm.estimate import partitions, smallest_gpu_node
+from pretrain.sharding.plan import Plan
 
 RANK_BYTES = 12 * GIB  # the runtime, NCCL, compilers and the loader
-# Of the state, over all nodes. One is the buffer of a save, in which only one replica of a shard takes part.
-# The other is room for unevenly filled nodes, and for the tensors that are in transit during a load.
-COPIES = 2
 MIB = 2**20
 
 
@@ -30,10 +28,7 @@ def memory_option(config: Config, cpus: int) -> str | None:
         return f"{slurm.memory_gib}G" if slurm.memory_gib else None
     if any(name.startswith("SBATCH_MEM_PER_") for name in os.environ):
         return None
-    state = sum(spec.size for spec in state_specs(config).values()) * (
-        8 if config.train.precision == "fp64" else 4
-    )
-    needed = slurm.ranks * RANK_BYTES + COPIES * state / slurm.node_counts[0]
+    needed = _node_bytes(config)
     try:
         partition, cluster = _partition(slurm), jobs.call("scontrol", "show", "config")
     except jobs.Refused:  # --dry-run works on a laptop too
@@ -46,6 +41,24 @@ def memory_option(config: Config, cpus: int) -> str | None:
     if is_whole or min(needed, most) > 0.9 * smallest_gpu_node(slurm):
         return "0"  # all that a node has, or allows
     return f"{math.ceil(needed / GIB)}G" if needed + GIB <= most else f"{int(most) // MIB}M"
+
+
+def _node_bytes(config: Config) -> float:
+    """What the fullest node needs, when the job gets its fewest nodes."""
+    ranks, nodes = config.slurm.ranks, config.slurm.node_counts[0]
+    even_share = sum(spec.size for spec in state_specs(config).values()) / nodes
+
+    # A save pins one replica of each bucket. With many replicas, the first node has the largest buckets.
+    plan = Plan(config, nodes * ranks)
+    first_node = 0
+    for rank in range(ranks):
+        for name, box, primary in plan.state(rank):
+            if primary:
+                first_node += box.size * (1 + len(plan.specs[name].slots(config)))
+
+    # One more share is room for the tensors that are in transit during a load.
+    elements = max(first_node, even_share) + even_share
+    return ranks * RANK_BYTES + elements * (8 if config.train.precision == "fp64" else 4)
 
 
 def _partition(slurm: SlurmConfig) -> str:
