@@ -5,6 +5,7 @@ A subcommand's module has `add_arguments(parser)` and `run(arguments)`.
 
 import argparse
 import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -12,7 +13,7 @@ import time
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from pretrain.comm.environment import ends_with_any_rank, launched_rank, launched_size
 from pretrain.console import log, printable, start_logging
@@ -60,12 +61,29 @@ _WITHOUT_PLUGINS = ("doctor", "status", "stop", "compare", "report", "supervise"
 # These take no config keys but the two that say which plugins serve a checkpoint.
 _PLUGIN_KEYS_ONLY = ("inspect", "export", "reshard", "average", "rollback")
 PLUGIN_KEYS = ("plugins=", "run.allow_change=")
+_PATHS = ("RUN", "CKPT", "DIR", "FILE")  # the metavars of arguments that are paths
 _LEADER_FIRST_S = 3.0  # for the leader to tell a mistake, before another rank's exit ends it
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
+
+    def refuse_urls_for_paths(self) -> None:
+        """`Path` would take s3://bucket/x for the local folder `s3:`, and a job would save its result there."""
+        for action in self._actions:
+            if action.type is Path or action.metavar in _PATHS:
+                name = action.option_strings[0] if action.option_strings else action.metavar
+                action.type = functools.partial(_local_path, str(name), action.type or str)
+
+
+def _local_path(name: str, convert: Any, text: str) -> Any:
+    if "://" in text:
+        raise UserError(
+            f"{name} {text} is a URL, and only paths are read and written. Give a local path, such as that "
+            "of a mounted bucket or of a copy."
+        )
+    return convert(text)
 
 
 def _overview() -> argparse.ArgumentParser:
@@ -106,6 +124,7 @@ def _dispatch(command_line: Sequence[str]) -> None:
         rest = rest[1:]
     parser = _Parser(prog=prog, description=job, allow_abbrev=False)
     command.add_arguments(parser)
+    parser.refuse_urls_for_paths()
     if name not in _WITHOUT_PLUGINS:
         parser.add_argument(
             "--trust-plugins",

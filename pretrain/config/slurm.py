@@ -48,7 +48,8 @@ class SlurmConfig(Section):
     account: Text | None = None
     """The account that is charged. Default: the user's."""
     setup: Texts = []
-    """Shell lines that run before each start, such as `module load cuda`. The only key that a shell reads."""
+    """Shell lines that run before each start, such as `module load cuda`. The only key that a shell reads.
+    `${oc.env:NAME}` is left to that shell, so the value is [saved nowhere](cluster.md#secrets)."""
     sbatch_args: Arguments = []
     """More options for sbatch, such as `[--qos=high, --mem=0]`. They outrank ours."""
     srun_args: Arguments = []

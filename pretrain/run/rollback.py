@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 from pretrain.checkpoint.catalog import checkpoint_dir, list_checkpoints, set_aside
 from pretrain.checkpoint.manifest import read_complete, tokenizer_dir
@@ -16,6 +15,7 @@ from pretrain.errors import Failure, UserError
 from pretrain.run import records
 from pretrain.run.directory import RunDirectory
 from pretrain.run.history import History, Progress
+from pretrain.run.start import recorded_source
 
 
 def rewind(directory: RunDirectory, history: History, step: int, message: str) -> None:
@@ -90,13 +90,20 @@ def _or_nothing(directory: RunDirectory) -> Iterator[None]:
         raise Failure(f"{failure} Nothing was rolled back.") from None
 
 
+def _can_start_over(history: History) -> bool:
+    try:
+        return not history.source or bool(recorded_source(history))
+    except UserError:
+        return False
+
+
 def _state_after(directory: RunDirectory, step: int) -> tuple[History, Progress]:
     history, checkpoints = directory.history(), dict(list_checkpoints(directory.path))
     if step in checkpoints:
         manifest = read_complete(checkpoints[step])
         return History.of(manifest, history), Progress.of(manifest)
     # The beginning needs no checkpoint: its weights come from the seed, or from where they came from then.
-    beginning = [history.beginning] if history and Path(history.source or ".").exists() else []
+    beginning = [history.beginning] if history and _can_start_over(history) else []
     if history and step in beginning:
         return history, Progress(step)
     steps = sorted({*beginning, *checkpoints})

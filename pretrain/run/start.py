@@ -1,12 +1,13 @@
 """Where a job's weights come from. Preflight checks this value, and the ranks carry it out."""
 
+import glob
 import os
 import shlex
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pretrain.checkpoint.catalog import is_ours, list_checkpoints
-from pretrain.checkpoint.manifest import MANIFEST
+from pretrain.checkpoint.manifest import MANIFEST, read_manifest
 from pretrain.checkpoint.retention import STARTING_POINT, keep
 from pretrain.config import Config
 from pretrain.console import log
@@ -25,7 +26,9 @@ def decide_start(config: Config, recorded: History | None) -> Start:
     if list_checkpoints(config.run.dir):
         return Start("resume", config.run.dir)
     if load := config.checkpoint.load:
-        return Start("branch", _recorded_source(recorded, load) or load)
+        if recorded and recorded.source and recorded.segments[-1].settings.checkpoint.load == load:
+            return Start("branch", recorded_source(recorded))
+        return Start("branch", load)
     if config.model.init_from:
         return Start("init_from", config.model.init_from)
     return Start("fresh")
@@ -68,8 +71,15 @@ def check_checkpoints(directory: RunDirectory, recorded: History | None) -> None
         )
 
 
-def _recorded_source(recorded: History | None, load: str) -> str | None:
-    """A branch that starts over takes the same checkpoint again, though its parent may have newer ones."""
-    if not recorded or not recorded.source or not Path(recorded.source).exists():
-        return None
-    return recorded.source if recorded.segments[-1].settings.checkpoint.load == load else None
+def recorded_source(history: History) -> str:
+    """The checkpoint that a run began from. A run that starts over takes no other, even of the same name."""
+    assert history.source
+    source = Path(history.source)
+    set_aside = sorted(source.parent.glob(f"rollback-{glob.escape(source.name)}*"))
+    for path in [source, *set_aside] if history.source_checksum else [source]:
+        if (path / MANIFEST).is_file() and history.source_checksum in (None, read_manifest(path).checksum):
+            return str(path)
+    raise UserError(
+        f"This run began from the checkpoint {source}, which is gone or has been replaced, and it has none "
+        "of its own to go on from. Put it back, or begin a new run in another run.dir."
+    )

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pretrain.config.changes import changes, covers
 from pretrain.config.run import GuardConfig
 from pretrain.engine.metrics import HostState, StepResult
 from pretrain.run.signals import Signals, Stop
@@ -15,6 +16,8 @@ from pretrain.train.state import Diverged, Run
 
 WINDOW = 100
 _ENOUGH = 10  # losses, to tell their spread
+# A change of these keys moves the loss, or its noise, by design. One of the optimizer's should not.
+_SET_THE_LOSS = ("model", "train.objective", "train.global_batch", "plugins", "options")
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,32 @@ class StepDecision:
 
 def spike_threshold(losses: Sequence[float], config: GuardConfig) -> float:
     """The loss above which a step is a spike, after these."""
+    losses = [loss for loss in losses if loss]  # earlier releases stored 0 for a step with no scored token
     if len(losses) < _ENOUGH:
         return 2 * max(losses, default=math.inf)
     median = statistics.median(losses)
     # From successive differences, so that a falling loss does not count as noise.
     deviation = math.sqrt(statistics.fmean((b - a) ** 2 for a, b in itertools.pairwise(losses)) / 2)
     return median + max(config.spike_sigmas * deviation, config.spike_rise * median)
+
+
+def is_planned_change(run: Run, step: int) -> bool:
+    """Whether this step has other data, another objective or another model than the one before it."""
+    config = run.config
+    starts = [stage.start for stage in config.data.stages]
+    if config.model.dropout:
+        starts.append(config.model.dropout_start)
+    sparse = config.model.sparse_attention
+    if sparse.is_on_at(step) != sparse.is_on_at(step - 1):
+        return True
+    if step in starts or step - 1 == config.train.objective.until:
+        return True
+    before = run.history.segment_at(step - 1)
+    now = run.history.segment_at(step)
+    if now is before:
+        return False
+    changed = changes(before.settings, now.settings)
+    return now.reads_other_data(before) or any(covers(_SET_THE_LOSS, key) for key in changed)
 
 
 class Guard:
@@ -61,23 +84,29 @@ class Guard:
         if hosts.save_failed:  # a full disk must not go unnoticed until the next save
             self.run.saver.wait()
 
-        action, cause = self._judge(step, result.loss, result.grad_norm)
+        action, cause = self._judge(step, result)
         if action == "stop":
             self.stop, self.alarm = Stop.REQUESTED, cause
         due = bool(hosts.save_overdue) or (saving.every > 0 and step % saving.every == 0)
         # Saves of a run that keeps skipping would only push out the checkpoints from before its trouble.
-        save = due and action != "rollback" and (action == "update" or self._skips_before(step) == 0)
+        due = due and (action == "update" or self._skips_before(step) == 0)
+        is_milestone = saving.keep_every > 0 and step % saving.keep_every == 0
+        save = (due or is_milestone) and action != "rollback"
         if save:
             self._last_save = time.monotonic()
         return StepDecision(action == "update", save, self.stop, cause if action == "rollback" else None)
 
-    def _judge(self, step: int, loss: float, grad_norm: float) -> tuple[str, str]:
+    def _judge(self, step: int, result: StepResult) -> tuple[str, str]:
+        loss = result.loss
+        grad_norm = result.grad_norm
         run, policy, losses = self.run, self.config.on_spike, self.run.progress.losses
-        if self._data_changes_at(step):
-            losses.clear()  # other data has another level of loss
+        if is_planned_change(run, step):
+            losses.clear()
         finite = math.isfinite(loss) and math.isfinite(grad_norm)
         if step in run.history.skipped_updates:
             return "skip", ""
+        if finite and not result.has_loss:  # no token was scored, so there is nothing to judge
+            return "update", ""
         was_in_spike, self._in_spike = (
             self._in_spike,
             not (finite and loss <= spike_threshold(losses, self.config)),
@@ -112,10 +141,3 @@ class Guard:
     def _skips_before(self, step: int) -> int:
         skipped = set(self.run.history.skipped_updates)
         return next(count for count in itertools.count() if step - count - 1 not in skipped)
-
-    def _data_changes_at(self, step: int) -> bool:
-        before, now = self.run.history.segment_at(step - 1), self.run.history.segment_at(step)
-        config = self.run.config
-        staged = any(stage.start == step for stage in config.data.stages)
-        staged |= step - 1 == config.train.objective.until or step == config.model.dropout_start
-        return staged or (now is not before and now.reads_other_data(before))

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from pretrain.checkpoint import retention
-from pretrain.checkpoint.catalog import candidates, checkpoint_dir, first_valid, list_checkpoints
-from pretrain.checkpoint.load import from_leader, load_from, load_newest
+from pretrain.checkpoint.catalog import candidates, checkpoint_dir, first_valid, is_ours, list_checkpoints
+from pretrain.checkpoint.load import agreed_paths, from_leader, load, load_newest
 from pretrain.checkpoint.manifest import read_manifest
 from pretrain.checkpoint.save import Saver
 from pretrain.checkpoint.source import load_weights
@@ -29,9 +31,11 @@ from pretrain.run.epochs import Place, shuffles_of
 from pretrain.run.history import Cause, History, Progress, Segment
 from pretrain.run.preflight import Job
 from pretrain.run.rollback import rewind
-from pretrain.run.start import Start, check_checkpoints, decide_start
+from pretrain.run.start import Start, check_checkpoints, decide_start, recorded_source
 from pretrain.train.garbage import scheduled_collection
 from pretrain.train.watchdog import Watchdog
+
+T = TypeVar("T")
 
 
 class Diverged(Failure):
@@ -54,11 +58,9 @@ class Run:
     _saved_step: int | None
 
     def __init__(self, job: Job, world: World, watchdog: Watchdog) -> None:
-        self.config, self.tokenizer, self.corpus = (
-            shareable(remembered(job.config)),
-            job.tokenizer,
-            job.corpus,
-        )
+        self.config = shareable(remembered(job.config))
+        self.tokenizer = job.tokenizer
+        self.corpus = job.corpus
         self.world, self.watchdog, self.is_leader = world, watchdog, world.rank == 0
         self.directory = watchdog.directory
         self._stop_at = job.config.train.stop_at
@@ -260,22 +262,44 @@ class Run:
         self.engine.initialize(
             lambda spec: start.kind == "fresh" or (".moe." in spec.name and "expert" not in spec.axes)
         )
+        history = recorded or History([self._segment(1, "start", None)])
         if start.kind == "init_from":
-            load_weights(start.source, self.engine.pieces(), self.world)
-        return Progress(), recorded or History([self._segment(1, "start", None)])
+            self._load_weights(start.source, history)
+        return Progress(), history
+
+    def _load_weights(self, source: str, history: History) -> None:
+        """From a transformers model, or from one of our checkpoints, which the history then records."""
+        if history.source:
+            source = from_leader(self.world, lambda: recorded_source(history))
+        if from_leader(self.world, lambda: is_ours(Path(source).expanduser())):
+            path, _ = self._begin_from(
+                source, lambda path: load_weights(str(path), self.engine.pieces(), self.world)
+            )
+            history.source = history.source or str(path)
+            history.source_checksum = from_leader(self.world, lambda: read_manifest(path).checksum)
+        else:
+            load_weights(source, self.engine.pieces(), self.world)
+
+    def _begin_from(self, source: str, load: Callable[[Path], T]) -> tuple[Path, T]:
+        """Load a checkpoint, or another run's newest valid one. That run will no longer delete it."""
+
+        def keep_and_load(path: Path) -> tuple[Path, T]:
+            if self.is_leader:
+                retention.keep(path, retention.STARTING_POINT)
+            return path, load(path)
+
+        return first_valid(agreed_paths(self.world, lambda: candidates(source)), keep_and_load)
 
     def _branch(self, start: Start, recorded: History | None) -> tuple[Progress, History]:
         self._zero_optimizer()
-        ckpt, reset = start.source, self.config.checkpoint.reset
-        if recorded and recorded.source not in (None, ckpt):  # it describes a branch from a lost checkpoint
-            recorded = None
-        manifest = load_from(
-            ckpt, self.engine.pieces() if "optimizer" in reset else self._pieces(), self.world
-        )
-        source = checkpoint_dir(ckpt, manifest.step) if list_checkpoints(ckpt) else ckpt
+        reset = self.config.checkpoint.reset
+        pieces = self.engine.pieces() if "optimizer" in reset else self._pieces()
+        source, manifest = self._begin_from(start.source, lambda path: load(path, pieces, self.world))
         log.info("Branching from %s.", source)
         progress, parent = Progress.of(manifest).reset(reset), History.of(manifest)
-        history = History([], source=str(source))
+        if manifest.bitmaps:  # the recorded losses are those of the model before it was pruned
+            progress.losses = []
+        history = History([], source=str(source), source_checksum=manifest.checksum)
         if progress.step:
             history.segments, history.skipped_updates = parent.segments, parent.skipped_updates
         place = (

@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import subprocess
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +18,7 @@ _ENDED_BY_FAULT = ("BOOT_FAIL", "DEADLINE", "NODE_FAIL", "OUT_OF_MEMORY")
 _NAMES_THE_CLUSTER = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
 _VARIABLE_OF = {"time": "timelimit", "requeue": "no-requeue", "mem": "mem-per-node"}
 _VARIABLE_OF |= {"p": "partition", "A": "account", "t": "timelimit", "q": "qos", "C": "constraint"}
+_GPUS = re.compile(r"(?:gres[:/])?gpu(?::(?P<type>(?!\d+$)[^:=]+))?(?:[:=](?P<count>\d{1,9}))?")
 
 
 class Refused(Failure):
@@ -58,7 +59,7 @@ class JobRecord:
         write_versioned(run_dir / "slurm.json", VERSION, asdict(self))
 
 
-def call(*arguments: str, without: Collection[str] = ()) -> str:
+def call(*arguments: str, without: Collection[str] = (), variables: Mapping[str, str] | None = None) -> str:
     # SQUEUE_ and SCANCEL_ variables would hide our job; those of an allocation would leak into a new one.
     environment = {
         name: value
@@ -67,6 +68,7 @@ def call(*arguments: str, without: Collection[str] = ()) -> str:
         or name.startswith(_NAMES_THE_CLUSTER)
         if name not in without
     }
+    environment.update(variables or {})
     try:
         done = subprocess.run(
             arguments, capture_output=True, text=True, errors="replace", env=environment, timeout=120
@@ -85,13 +87,29 @@ def call(*arguments: str, without: Collection[str] = ()) -> str:
     return done.stdout
 
 
+def gpus_in(gres: str) -> list[tuple[str | None, int]]:
+    """The type and count of each GPU entry in a value of --gres, such as `gpu:a100:4,nvme:1`."""
+    entries = (_GPUS.fullmatch(entry) for entry in gres.split(","))
+    return [(entry["type"], int(entry["count"] or 1)) for entry in entries if entry]
+
+
 def queue_script(script: Path, after: int | None = None) -> int:
     """A variable such as SBATCH_PARTITION would outrank the script, so sbatch does not see it."""
     directives = b" ".join(re.findall(rb"^#SBATCH( .*)", script.read_bytes(), flags=re.MULTILINE))
     options = [option.decode() for option in re.findall(rb' "?--?((?<=--)[a-z-]+|\w)', directives)]
     rivals = {"SBATCH_" + _VARIABLE_OF.get(option, option).upper().replace("-", "_") for option in options}
+    variables = {}
+    # sbatch refuses GPUs that are asked for both by --gres and by --gpus-per-node.
+    if "gres" in options and "gpus-per-node" not in options:
+        if re.search(rb'--gres[= ]"?(\S*[,/:])?gpu\b', directives):
+            rivals.add("SBATCH_GPUS_PER_NODE")
+    elif "gpus-per-node" in options and "gres" not in options:
+        rivals.add("SBATCH_GRES")
+        entries = os.environ.get("SBATCH_GRES", "").split(",")
+        if others := [entry for entry in entries if entry and not gpus_in(entry)]:
+            variables["SBATCH_GRES"] = ",".join(others)
     waits = [f"--dependency=afterok:{after}", "--kill-on-invalid-dep=yes"] if after else []
-    answer = call("sbatch", "--parsable", *waits, str(script), without=rivals)
+    answer = call("sbatch", "--parsable", *waits, str(script), without=rivals, variables=variables)
     return int(answer.split()[-1].split(";")[0])  # ID or ID;CLUSTER
 
 

@@ -1,5 +1,6 @@
 """The sbatch script of a run. Of the user's text, a shell reads only `slurm.setup`."""
 
+import os
 import re
 import shlex
 import sys
@@ -10,6 +11,7 @@ from pretrain.config.slurm import SlurmConfig
 from pretrain.console import printable
 from pretrain.errors import UserError
 from pretrain.evaluate.tasks import is_task_file
+from pretrain.launcher.slurm.jobs import gpus_in
 from pretrain.launcher.slurm.memory import memory_option
 
 SCRIPT = "job.sbatch"
@@ -20,6 +22,7 @@ SAVE_SECONDS = 300
 
 def batch_script(config: Config) -> str:
     slurm, run_dir = config.slurm, config.run.dir
+    _check_variables(slurm)
     srun = ["srun", "--kill-on-bad-exit=1", "--export=ALL", f"--ntasks-per-node={slurm.ranks}"]
     srun += [f"--cpus-per-task={_cpus(slurm)}"] if _cpus(slurm) else []
     size = f'--nodes="$SLURM_JOB_NUM_NODES" --ntasks=$((SLURM_JOB_NUM_NODES * {slurm.ranks}))'
@@ -50,7 +53,7 @@ def _options(config: Config) -> list[str]:
     options = {
         "job-name": re.sub(r"[^\w.-]+", "-", folder.name, flags=re.ASCII)[:100],
         "nodes": slurm.nodes,
-        "gpus-per-node": slurm.gpus_per_node,
+        "gpus-per-node": _gpus_per_node(slurm),
         # With --ntasks-per-node, SLURM may count the tasks for the fewest nodes, and never give more.
         "mincpus": cpus,
         "mem": memory_option(config, cpus),
@@ -63,6 +66,34 @@ def _options(config: Config) -> list[str]:
         "signal": f"B:USR1@{save_seconds}",
     }
     return [*(f"--{name}={value}" for name, value in options.items() if value), "--requeue"]
+
+
+def _gpus_per_node(slurm: SlurmConfig) -> str | None:
+    """sbatch refuses --gpus-per-node beside a --gres that names GPUs, so only one of them asks."""
+    given = re.findall(r"(?:^| )--gres[= ](\S+)", " ".join(slurm.sbatch_args))
+    if given and (gpus := gpus_in(given[-1])):
+        count = sum(count for _, count in gpus)
+        if count < slurm.ranks:
+            raise UserError(
+                f"slurm.sbatch_args asks for {count} GPUs on each node with --gres, and the job has "
+                f"{slurm.ranks} ranks on each. Use slurm.gpus_per_node={count}."
+            )
+        return None
+    if not slurm.gpus_per_node:
+        return None
+    # Our count outranks the variable's, which sbatch will not see. The type of GPU is taken from it.
+    inherited = [] if given else gpus_in(os.environ.get("SBATCH_GRES", ""))
+    kind = inherited[0][0] if inherited else None
+    return f"{kind}:{slurm.gpus_per_node}" if kind else str(slurm.gpus_per_node)
+
+
+def _check_variables(slurm: SlurmConfig) -> None:
+    """`${oc.env:NAME}` has become `${NAME?}`. A later `submit --resume` may come from a shell without it."""
+    setup = "\n".join(slurm.setup)
+    for name in re.findall(r"\$\{(\w+)\?\}", setup):
+        is_set_for_job = name.startswith("SLURM") or re.search(rf"\b{name}=(?!\W*{name}\?)", setup)
+        if name not in os.environ and not is_set_for_job:
+            raise UserError(f"slurm.setup reads the variable {name}, which is not set. Export it first.")
 
 
 def _directive(argument: str) -> str:
