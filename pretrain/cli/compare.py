@@ -49,7 +49,8 @@ def _runs_in(path: Path, depth: int, nested: bool) -> Iterator[Path]:
         yield path
     if depth and (nested or not is_run):
         for folder in sorted(path.glob("*/")):
-            yield from _runs_in(folder, depth - 1, nested)
+            if not (is_run and folder.name == "earlier"):  # runs that were given up before their first save
+                yield from _runs_in(folder, depth - 1, nested)
 
 
 def show_ranking(results: "dict[str, Result]", as_json: bool) -> None:

@@ -70,7 +70,7 @@ class _Parser(argparse.ArgumentParser):
         super().error(printable(message))
 
     def refuse_urls_for_paths(self) -> None:
-        """`Path` would take s3://bucket/x for the local folder `s3:`, and a job would save its result there."""
+        """`Path` takes s3://bucket/x for the local folder `s3:`, where a job would save its result."""
         for action in self._actions:
             if action.type is Path or action.metavar in _PATHS:
                 name = action.option_strings[0] if action.option_strings else action.metavar

@@ -12,7 +12,13 @@ from pretrain.config.section import as_list
 from pretrain.errors import UserError
 
 _REFERENCE = re.compile(r"""(?<!\\)\$\{\s*oc\.env:\s*['"]?(\w+)['"]?\s*(?:,\s*([^{}]*?)\s*)?\}""")
-_CREDENTIAL_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE)_?KEY|JWT)(_|$)", re.I)
+_CREDENTIAL_NAME = re.compile(
+    r"(^|[_-])(TOKEN|SECRET|PASS(WD|WORD)?|(API|ACCESS|PRIVATE)[_-]?KEY|KEY$|JWT|CREDENTIALS?|AUTH)([_-]|$)",
+    re.IGNORECASE,
+)
+_ANY_REFERENCE = re.compile(r"(?<!\\)\$\{\s*oc\.env:")
+# With the name that takes the value, as in `--env HF_TOKEN=${oc.env:MINE}`.
+_ASSIGNED = re.compile(r"""(?:\b([\w-]+)=['"]?)?(?<!\\)\$\{\s*oc\.env:\s*['"]?(\w+)""")
 _SHORTEST_CREDENTIAL = 8
 _CLOSED_QUOTES = re.compile(r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'|(?P<open>['"])""", re.DOTALL)
 
@@ -23,7 +29,7 @@ def resolve_interpolations(composed: Any) -> Any:
     for key, value in flatten(written):
         if key != "slurm.setup":
             _refuse_credentials(key, value)
-        elif _REFERENCE.search(str(value)):
+        elif _ANY_REFERENCE.search(str(value)):
             OmegaConf.update(composed, key, [_left_to_shell(line) for line in as_list(value)], merge=False)
     return OmegaConf.to_container(composed, resolve=True)
 
@@ -39,7 +45,15 @@ def _left_to_shell(line: Any) -> Any:
             expansion = rf"\${{{name}-{shlex.quote(default) if _open_quote(reference) is None else default}}}"
         return f"'\"{expansion}\"'" if _open_quote(reference) == "'" else expansion
 
-    return _REFERENCE.sub(shell_form, line) if isinstance(line, str) else line
+    if not isinstance(line, str):
+        return line
+    rewritten = _REFERENCE.sub(shell_form, line)
+    if _ANY_REFERENCE.search(rewritten):
+        raise UserError(
+            "slurm.setup nests one interpolation in an ${oc.env:...}, whose value would then be saved. "
+            "Write it for the shell, as in \\${FIRST:-$SECOND}."
+        )
+    return rewritten
 
 
 def _open_quote(reference: re.Match[str]) -> str | None:
@@ -49,10 +63,10 @@ def _open_quote(reference: re.Match[str]) -> str | None:
 
 
 def _refuse_credentials(key: str, value: Any) -> None:
-    for name, _ in _REFERENCE.findall(str(value)):
+    for target, name in _ASSIGNED.findall(str(value)):
         content = os.environ.get(name, "")
         is_setting = len(content) < _SHORTEST_CREDENTIAL or content.isdigit() or _names_a_place(name, content)
-        if _CREDENTIAL_NAME.search(name) and not is_setting:
+        if not is_setting and (_CREDENTIAL_NAME.search(name) or _CREDENTIAL_NAME.search(target)):
             raise UserError(
                 f"{key} reads ${{oc.env:{name}}}, which is named as a credential, and a run saves its "
                 f"config. Leave it out: every rank inherits {name} from your environment, under SLURM too. "

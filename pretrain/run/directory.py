@@ -57,10 +57,12 @@ class RunDirectory:
         self.history_file = self.path / "history.json"
         self.status_file = self.path / "status.json"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.replaced_file = self.path / "replaced.jsonl"  # the metrics of steps that were taken again
         self.events_file = self.path / "events.jsonl"
         self.log_file = self.path / "train.log"
         self.tokenizer_dir = self.path / "tokenizer"
         self.lock_file = self.path / "lock"
+        self.untrusted_file = self.path / "untrusted"  # see stored_commands.py
         self.stop_file = self.path / "stop"
         self.ranks_dir = self.path / "ranks"  # of the present start only
         self.corpus_file = self.ranks_dir / "corpus.json"
@@ -196,8 +198,8 @@ class RunDirectory:
         earlier.path.mkdir(parents=True, exist_ok=True)
         if history := self.history():  # config.yaml may be the new run's already, as after `submit`
             earlier.write_config(history.segments[-1].settings)
-        profiles = self.path / "profiles"
-        for path in (self.metrics_file, self.events_file, self.status_file, profiles, self.history_file):
+        record_files = (self.metrics_file, self.replaced_file, self.events_file, self.status_file)
+        for path in (*record_files, self.path / "profiles", self.history_file):
             if path.exists():
                 path.rename(earlier.path / path.name)
         sync(earlier.path)

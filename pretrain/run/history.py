@@ -80,8 +80,9 @@ class Segment:
 class History:
     segments: list[Segment]  # in order of steps; of several at one step, the last holds
     skipped_updates: list[int] = field(default_factory=list)
-    source: str | None = None  # the checkpoint that the run branched from
+    source: str | None = None  # the checkpoint that the run branched from, or took its weights from
     id: str = field(default_factory=lambda: secrets.token_hex(8))
+    source_checksum: str | None = None  # of that checkpoint's manifest; earlier releases did not record it
 
     @property
     def beginning(self) -> int:
@@ -140,7 +141,13 @@ class History:
     @staticmethod
     def from_dict(values: Mapping[str, Any]) -> "History":
         first, *later = (Segment(**segment) for segment in values["turns"])
-        return History([first, *later], list(values["skipped_updates"]), values["source"], values["id"])
+        return History(
+            segments=[first, *later],
+            skipped_updates=list(values["skipped_updates"]),
+            source=values["source"],
+            id=values["id"],
+            source_checksum=values.get("source_checksum"),
+        )
 
     @staticmethod
     def of(manifest: Manifest, recorded: "History | None" = None) -> "History":

@@ -23,6 +23,10 @@ def as_line(record: Mapping[str, Any]) -> str:
 
 
 def append(path: Path, record: Mapping[str, Any]) -> None:
+    _append_bytes(path, as_line(record).encode())
+
+
+def _append_bytes(path: Path, lines: bytes) -> None:
     size = None
 
     @retried
@@ -33,7 +37,7 @@ def append(path: Path, record: Mapping[str, Any]) -> None:
                 file.truncate(size)
             else:
                 size = file.tell()
-            file.write(as_line(record).encode())
+            file.write(lines)
 
     write()
 
@@ -80,10 +84,30 @@ def last(path: Path, having: str = "step") -> Record | None:
     return next((record for record, _ in _backwards(path) if having in record), None)
 
 
+def _size_through(path: Path, step: float) -> int:
+    return next((end for record, end in _backwards(path) if record["step"] <= step), 0)
+
+
+def copy_after(path: Path, step: int, target: Path) -> None:
+    """Append the whole lines of later steps to `target`."""
+
+    @retried
+    def later_lines() -> bytes:
+        if not path.exists():
+            return b""
+        with path.open("rb") as file:
+            file.seek(_size_through(path, step))
+            return b"".join(line for line in file if line.endswith(b"\n"))
+
+    if lines := later_lines():
+        cut_after(target, math.inf)
+        _append_bytes(target, lines)
+
+
 @retried
 def cut_after(path: Path, step: float) -> None:
     """Drop a torn line and the lines of later steps, which are about to be taken again."""
-    size = next((end for record, end in _backwards(path) if record["step"] <= step), 0)
+    size = _size_through(path, step)
     if not path.exists() or path.stat().st_size > size:
         with path.open("ab") as file:
             file.truncate(size)

@@ -24,9 +24,13 @@ def rewind(directory: RunDirectory, history: History, step: int, message: str) -
     Later checkpoints go before the history: killed at any point, the directory still describes one run.
     """
     with directory.writing(), ExitStack() as undo:
-        for file in (directory.metrics_file, directory.events_file):
-            file.open("a").close()
-        undo.callback(os.truncate, directory.events_file, directory.events_file.stat().st_size)
+        directory.metrics_file.open("a").close()
+        for file in (directory.events_file, directory.replaced_file):
+            if file.exists():
+                undo.callback(os.truncate, file, file.stat().st_size)
+            else:
+                undo.callback(file.unlink, missing_ok=True)
+        records.copy_after(directory.metrics_file, step, directory.replaced_file)
         directory.add_event("rollback", step, message, last_step_time=directory.last_step_time())
         for later, path in reversed(list_checkpoints(directory.path)):
             if later > step:

@@ -99,13 +99,15 @@ class Guard:
     def _judge(self, step: int, result: StepResult) -> tuple[str, str]:
         loss = result.loss
         grad_norm = result.grad_norm
-        run, policy, losses = self.run, self.config.on_spike, self.run.progress.losses
+        run = self.run
+        policy = self.config.on_spike
+        losses = run.progress.losses
         if is_planned_change(run, step):
             losses.clear()
         finite = math.isfinite(loss) and math.isfinite(grad_norm)
         if step in run.history.skipped_updates:
             return "skip", ""
-        if finite and not result.has_loss:  # no token was scored, so there is nothing to judge
+        if finite and not any(result.source_tokens):  # no token was scored, so there is nothing to judge
             return "update", ""
         was_in_spike, self._in_spike = (
             self._in_spike,

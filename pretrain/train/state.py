@@ -230,6 +230,7 @@ class Run:
         self._write_history()
         if self.is_leader:
             with self.directory.writing():
+                records.copy_after(self.directory.metrics_file, step, self.directory.replaced_file)
                 records.cut_after(self.directory.metrics_file, step)
                 retention.keep_requested(self.directory.path, self.config.checkpoint)
                 if start.kind == "resume" and step >= total:  # it may have been shortened to end here

@@ -8,6 +8,7 @@ from pretrain.checkpoint.catalog import list_checkpoints
 from pretrain.checkpoint.source import fetch_weights
 from pretrain.config import Config
 from pretrain.config.plugins import refuse_unlisted, reloaded
+from pretrain.config.private import may_hold_credential
 from pretrain.data.cache import Cache
 from pretrain.data.corpus import fetch_from_hub
 from pretrain.data.length import total_steps
@@ -20,6 +21,8 @@ from pretrain.launcher.slurm.status import refuse_if_taken
 from pretrain.run import records
 from pretrain.run.directory import RunDirectory
 from pretrain.run.preflight import review
+from pretrain.run.start import decide_start, keep_source
+from pretrain.run.stored_commands import check_stored_commands
 from pretrain.sharding.checks import check_layout, layout_problem
 
 _HINTS = {
@@ -37,6 +40,7 @@ _OTHERWISE = (
 def check(config: Config, overridden: set[str]) -> Config:
     """The resolved config, if it can run on every count of nodes that it may get."""
     refuse_if_taken(RunDirectory(config.run.dir))
+    check_stored_commands(config)
     config = reloaded(config)
     counts, ranks = config.slurm.node_counts, config.slurm.ranks
     found = review(config, overridden, counts[-1] * ranks)
@@ -71,13 +75,15 @@ def submit(config: Config, after: int | None = None) -> int:
         directory.set_status(state="queued", fault=None, total_steps=steps)
         directory.write_config(config)
         directory.stop_file.unlink(missing_ok=True)
-        write_atomically(script, batch_script(config))
+        write_atomically(script, batch_script(config), private=may_hold_credential(config))
         try:
             job = slurm.queue_script(script, after)
         except slurm.Refused as refusal:
             hints = (hint for cause, hint in _HINTS.items() if cause in str(refusal).lower())
             hint = "--dry-run prints the script." if "PATH" in str(refusal) else next(hints, _OTHERWISE)
             raise UserError(f"{refusal}\n{hint}") from None
+    directory.untrusted_file.unlink(missing_ok=True)  # `check` has had the user's consent
+    keep_source(decide_start(config, None))
     entry = slurm.look_up(job)  # the user's options, or the site's, may have named it
     slurm.JobRecord(job, entry.name if entry else "").write(directory.path)
     return job
@@ -86,6 +92,7 @@ def submit(config: Config, after: int | None = None) -> int:
 @contextmanager
 def _undone_on_failure(folder: Path, files: list[Path]) -> Iterator[None]:
     before = {file: file.read_text(encoding="utf-8") for file in files if file.exists()}
+    private = {file for file in before if not file.stat().st_mode & 0o077}
     is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -93,7 +100,10 @@ def _undone_on_failure(folder: Path, files: list[Path]) -> Iterator[None]:
     except BaseException as error:
         with suppress(OSError):
             for file in files:
-                write_atomically(file, before[file]) if file in before else file.unlink(missing_ok=True)
+                if file in before:
+                    write_atomically(file, before[file], private=file in private)
+                else:
+                    file.unlink(missing_ok=True)
             if is_new:
                 folder.rmdir()
         if isinstance(error, OSError):

@@ -45,6 +45,8 @@ class WandbLogger:
                 stderr=client_log,
                 text=True,
                 start_new_session=True,
+                # wandb records every SLURM_ variable with the run, and this one is a credential.
+                env={name: value for name, value in os.environ.items() if name != "SLURM_JWT"},
             )
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
