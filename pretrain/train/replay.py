@@ -8,7 +8,7 @@ from pretrain.data.batch import Batch
 from pretrain.engine.metrics import StepResult
 from pretrain.engine.trace import Finding
 from pretrain.errors import BadHost
-from pretrain.train.guard import WINDOW, spike_threshold
+from pretrain.train.guard import WINDOW, is_planned_change, spike_threshold
 from pretrain.train.state import Run
 
 
@@ -22,6 +22,9 @@ class Replay:
     def forward_backward(self, batch: Batch) -> StepResult:
         result = self.run.engine.forward_backward(batch)
         if self.config.replay:
+            if is_planned_change(self.run, batch.step):
+                self._norms.clear()
+                self.run.progress.losses.clear()
             result = self._again(batch, result) if self._is_suspect(result) else result
             self._norms.extend(filter(math.isfinite, [result.grad_norm]))
         return result

@@ -293,3 +293,34 @@ def test_a_run_that_waits_for_a_smaller_layout_is_queued(tmp_path, monkeypatch):
     entry = QueueEntry("PENDING", 1, False, "Priority", "a")
     monkeypatch.setattr("pretrain.launcher.slurm.jobs.look_up", lambda *_: entry)
     assert json.loads(call("status", "--json", tmp_path).stdout)["state"] == "queued"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "asked"),
+    [
+        ("", {}, "--gpus-per-node=8"),
+        ("--gres=gpu:8", {}, "--gres=gpu:8"),
+        ("--gres nvme:1,gpu:h100:8", {"SBATCH_GPUS_PER_NODE": "4"}, "--gres nvme:1,gpu:h100:8"),
+        ("--gres=nvme:1", {"SBATCH_GRES": "gpu:1"}, "--gpus-per-node=8 --gres=nvme:1"),
+        ("", {"SBATCH_GRES": "gpu:1"}, "--gpus-per-node=8"),
+        ("", {"SBATCH_GRES": "gpu:h100:1,nvme:1"}, "--gpus-per-node=h100:8 nvme:1"),
+    ],
+)
+def test_sbatch_is_asked_for_gpus_in_only_one_way(place, monkeypatch, arguments, variables, asked):
+    script, sbatch = place.folder / "job.sbatch", place.folder / "nothing" / "sbatch"
+    sbatch.parent.mkdir()
+    sbatch.write_text('#!/bin/sh\necho "$SBATCH_GRES $SBATCH_GPUS_PER_NODE" > "$0.seen"\necho 1')
+    sbatch.chmod(0o755)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    script.write_text(dry_run(place, f"slurm.sbatch_args='{arguments}'").stdout)
+    queue_script(script)
+    directives = [line for line in script.read_text().splitlines() if line.startswith("#SBATCH --g")]
+    seen = " ".join([*directives, sbatch.with_suffix(".seen").read_text()]).replace("#SBATCH", "")
+    assert seen.split() == asked.split()
+
+
+def test_gres_with_fewer_gpus_than_ranks_is_refused(place):
+    gres = "slurm.sbatch_args=--gres=gpu:4"
+    assert "Use slurm.gpus_per_node=4." in told_once(dry_run(place, gres, status=2))
+    assert "--ntasks-per-node=4" in dry_run(place, gres, "slurm.gpus_per_node=4").stdout

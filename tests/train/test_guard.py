@@ -185,10 +185,33 @@ def test_weights_that_overflow_are_not_saved(place):
     assert place.saved("a") == []
 
 
-def test_a_new_stage_may_have_another_level_of_loss(place, monkeypatch):
+@pytest.mark.parametrize(
+    "plan",
+    [
+        "data.stages=[{start:5,global_batch:2}]",
+        "model.dropout=0.1 model.dropout_start=5",
+        "model.sparse_attention.block=4 model.sparse_attention.start=5",
+        "model.sparse_attention.block=4 model.sparse_attention.until=4",
+    ],
+)
+def test_a_planned_change_may_have_another_level_of_loss(place, monkeypatch, plan):
     falsify(monkeypatch, range(5, 9), loss=100.0)
-    place.train("a", "guard.on_spike=stop", "data.stages=[{start:5,global_batch:2}]")
-    assert place.run("a").status().state == "done"
+    place.train("a", "guard.on_spike=stop", "guard.replay=true", *plan.split())
+    assert place.run("a").status().state == "done" and not place.events("a", "replay")
+
+
+def test_a_change_of_the_model_is_no_spike_and_one_of_the_rate_is(place, monkeypatch):
+    falsify(monkeypatch, range(5, 9), loss=100.0)
+    place.train("a", "guard.on_spike=stop", "train.stop_at=4")
+    call("prune", place.run("a").path, "--method", "magnitude", "--out", place.folder / "sparse")
+    load = f"checkpoint.load={place.run('a').path}"
+    for name, keys, state in [
+        ("window", [load, "model.window=4"], "done"),
+        ("pruned", [f"checkpoint.load={place.folder / 'sparse'}", "checkpoint.reset=[optimizer]"], "done"),
+        ("rate", [load, "optim.lr=0.5"], "stopped"),
+    ]:
+        place.train(name, "guard.on_spike=stop", *keys)
+        assert place.run(name).status().state == state, name
 
 
 def test_rollback_on_request(place):
