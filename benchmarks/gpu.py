@@ -2,6 +2,7 @@
 
 The contenders do not fit on a GPU together, so each turn is a process of its own, and each round reverses
 their order. A time is the median of all timed steps. Our first turn starts with empty caches.
+With --quick there is one turn each, against the peer with Muon alone, and the caches stay as they are.
 """
 
 import argparse
@@ -84,11 +85,12 @@ def _timed(step: Callable[[int], float], numbers: range, device: Any) -> list[fl
     return seconds
 
 
-def ours(config: Config, steps: int, started: float, caches: str) -> Turn:
+def ours(config: Config, steps: int, started: float, scratch: str, caches_in_scratch: bool = True) -> Turn:
     """The peak covers the whole turn: a replayed step allocates nothing, but holds what its capture did."""
-    os.environ.update(
-        XDG_CACHE_HOME=caches, TRITON_CACHE_DIR=f"{caches}/triton", CUDA_CACHE_PATH=f"{caches}/cuda"
-    )
+    if caches_in_scratch:
+        os.environ.update(
+            XDG_CACHE_HOME=scratch, TRITON_CACHE_DIR=f"{scratch}/triton", CUDA_CACHE_PATH=f"{scratch}/cuda"
+        )
     from pretrain.checkpoint.save import Saver
     from pretrain.comm.world import World
     from pretrain.data.tokenizer import load_tokenizer
@@ -100,7 +102,7 @@ def ours(config: Config, steps: int, started: float, caches: str) -> Turn:
     world = World.alone()
     engine = Engine(config, world)
     optimizer, batch = Optimizer(engine), random_batch(config, 1, range(config.train.global_batch))
-    saver = Saver(world, caches, config, load_tokenizer("bytes"))
+    saver = Saver(world, scratch, config, load_tokenizer("bytes"))
     with ThreadPoolExecutor(1) as aside:  # as a run starts
         reserving = aside.submit(saver.reserve, [*engine.pieces(), *optimizer.pieces()])
         engine.initialize()
@@ -160,6 +162,14 @@ def take_turns(config: Config, rounds: int, steps: int) -> dict[str, list[Turn]]
     return turns
 
 
+def take_one_turn(config: Config, steps: int) -> dict[str, list[Turn]]:
+    """Ours, and the peer's with Muon."""
+    with tempfile.TemporaryDirectory() as scratch:
+        our_turn = _in_a_process(ours, config, steps, time.time(), scratch, False)
+    peer_turn = _in_a_process(peer, config.replace({"optim.name": "muon"}), steps, time.time())
+    return {"ours": [our_turn], "muon": [peer_turn]}
+
+
 def race_in_fp8(config: Config, targets: tuple[float, float], rounds: int, steps: int) -> Iterator[str]:
     """Forward and backward alone: at a rate of 0, no contender updates."""
     bf16, fp8 = (config.replace({"optim.lr": 0.0, "train.precision": each}) for each in ("bf16", "fp8"))
@@ -183,10 +193,13 @@ def report(race: Race, turns: dict[str, list[Turn]]) -> Iterator[str]:
     tokens = race.config.train.global_batch * race.config.data.seq_len
     how = "replayed as graphs" if all(turn.replayed for turn in turns["ours"]) else "NOT replayed as graphs"
     yield f"{1e3 * seconds['ours']:,.1f} ms a step, {tokens / seconds['ours']:,.0f} tokens/s, {how}"
-    for name in "muon", "adamw":
+    for name in [name for name in turns if name != "ours"]:
         speed, target = seconds[name] / seconds["ours"], race.speeds.get(name)
         line = f"{speed:.3f}× the peer with {name} ({1e3 * seconds[name]:,.1f} ms, {gib[name]:.1f} GiB)"
         yield f"{line} {verdict(speed >= target, f'{target}×')}" if target else line
+    if "adamw" not in turns:  # a quick race, which has no cold start either
+        yield f"{gib['ours']:.1f} GiB"
+        return
     memory = gib["ours"] / gib["adamw"]
     yield f"{gib['ours']:.1f} GiB, {memory:.3f}× the peer's with adamw {verdict(memory <= 1, 'at most 1×')}"
     cold, *later = (turn.first_step for turn in turns["ours"])
@@ -211,6 +224,7 @@ def main() -> None:
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"default: all of {', '.join(RACES)}")
     parser.add_argument("--rounds", type=int, default=2, help="turns of each contender")
     parser.add_argument("--steps", type=int, default=7, help="timed steps in a turn")
+    parser.add_argument("--quick", action="store_true", help="one turn each, against Muon alone")
     parser.add_argument("--dry-run", action="store_true", help="minute models, which need no GPU")
     parser.add_argument("--fp8", action="store_true", help=f"race {' and '.join(FP8_SPEEDS)} in fp8 too")
     arguments = parser.parse_args()
@@ -230,7 +244,11 @@ def main() -> None:
         if arguments.dry_run:
             race = race._replace(config=minute(race.config))
         try:
-            lines = list(report(race, take_turns(race.config, arguments.rounds, arguments.steps)))
+            if arguments.quick:
+                turns = take_one_turn(race.config, arguments.steps)
+            else:
+                turns = take_turns(race.config, arguments.rounds, arguments.steps)
+            lines = list(report(race, turns))
             if name in FP8_SPEEDS and arguments.fp8:
                 lines += race_in_fp8(race.config, FP8_SPEEDS[name], arguments.rounds, arguments.steps)
         except Exception as error:  # a smaller GPU may still hold the other shapes

@@ -16,3 +16,12 @@ def test_each_target_is_judged_by_its_own_figure():
     assert verdicts(ours, adamw, muon) == [False, True, False, True, True]
     assert verdicts(ours[::-1], muon, [Turn(99, [0.99], 11 * GIB)]) == [True, False, True, True, False]
     assert verdicts([Turn(31, [1.0], 12 * GIB), ours[1]], muon, adamw, "MoE/4") == [False, False, False, True]
+
+
+def test_a_quick_race_judges_only_the_speed_against_muon():
+    turns = {"ours": [Turn(99, [1.0], GIB, replayed=True)], "muon": [Turn(99, [1.04], 2 * GIB)]}
+    assert list(report(RACES["124M"], turns)) == [
+        "1,000.0 ms a step, 65,536 tokens/s, replayed as graphs",
+        "1.040× the peer with muon (1,040.0 ms, 2.0 GiB) [target 1.05×: MISSED]",
+        "1.0 GiB",
+    ]
