@@ -9,11 +9,12 @@ TORCH := $(shell grep '^torch==' $(CONSTRAINTS))
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 ROCM ?= rocm7.2
 NULL_TORCH ?= newest
+RANKS ?= 1
 ON_NULL_GPU := $(BIN)/python -m tests.null_gpu.launch $(NULL_TORCH)
 WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 
-.PHONY: install torch run test test-all test-oldest test-null-gpu gpu-check lint bench docs
+.PHONY: install torch run test test-all test-oldest test-null-gpu simulate gpu-check lint bench docs
 
 install: $(VENV)/.installed
 
@@ -65,6 +66,10 @@ test-oldest: $(OLD_HF)
 # The GPU path with no GPU: see docs/gpu.md. NULL_TORCH is oldest, newest or a version.
 test-null-gpu: $(VENV)/.developing
 	$(ON_NULL_GPU) -m pytest $(WORKERS) tests/null_gpu
+
+# make simulate RANKS=16 ARGS='model=llama3_8b train.global_batch=16'
+simulate: install
+	@$(ON_NULL_GPU) -m tests.null_gpu.simulate --ranks $(RANKS) $(ARGS)
 
 # The race needs the peer. If that cannot be installed, the other parts still run.
 gpu-check: $(VENV)/.developing

@@ -25,6 +25,9 @@ driver = ctypes.CDLL("libcuda.so.1")
 driver.null_counters.restype = ctypes.c_char_p
 driver.null_used_bytes.restype = ctypes.c_size_t
 driver.null_peak_bytes.restype = ctypes.c_size_t
+driver.null_seconds.restype = ctypes.c_double
+driver.null_matmul_seconds.restype = ctypes.c_double
+driver.null_add_matmul.argtypes = [ctypes.c_void_p, ctypes.c_double]
 
 GIB = 2**30
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import pretrain
 from pretrain.data.length import global_batch
 from pretrain.engine.engine import Engine
+from pretrain.kernels import registry
 from pretrain.optim.optimizer import Optimizer
 from pretrain.parallel.expert import ExpertParallel
 from pretrain.run.synthetic import random_batch, without_data
@@ -23,6 +25,11 @@ class Step:
     counts: Counter
     peak_allocated: int  # bytes in tensors, by torch's allocator
     peak_used: int  # bytes of the card
+
+    @property
+    def replayed(self):
+        """Whether graphs did all its work: one for forward and backward, and one for the update."""
+        return self.counts["replays"] >= 2 and not self.counts["captures"]
 
 
 class Job:
@@ -47,13 +54,27 @@ class Job:
             self.optimizer.step(1e-3, 1.0, self.steps_done, measure_rms)
         return Step(counts, torch.cuda.max_memory_allocated(), counters.peak_bytes())
 
+    def warm_up(self):
+        """Returns its steps, after which all are alike.
+
+        The first checks the kernels and the second captures. Where the update's check found no room beside
+        the graph of forward and backward, the third captures that again.
+        """
+        steps = [self.step(), self.step()]
+        while steps[-1].counts["captures"]:
+            assert len(steps) < 5, "graphs are captured again and again"
+            steps.append(self.step())
+        return steps
+
 
 def load_config(*overrides):
-    """A preset's own vocabulary stands, so its tokenizer need not be downloaded."""
-    given = {override.partition("=")[0] for override in overrides}
-    defaults = {"data.train": "builtin:python-docs", "data.tokenizer": "bytes"}
-    missing = [f"{key}={value}" for key, value in defaults.items() if key not in given]
-    return without_data(pretrain.load_config(*missing, *overrides), set())
+    """No corpus is read. A model whose vocabulary nothing names gets that of bytes."""
+    if not any(override.startswith("data.train=") for override in overrides):
+        overrides = ("data.train=builtin:python-docs", *overrides)
+    config = pretrain.load_config(*overrides)
+    if not config.data.tokenizer:
+        config = config.replace({"data.tokenizer": "bytes"})
+    return without_data(config, set())
 
 
 @contextmanager
@@ -68,6 +89,26 @@ def started(*overrides, rank=0, ranks=1):
             torch.cuda.synchronize()  # the graphs' memory is freed next
             job.engine.graphs.release()
             vars(job).clear()  # whoever still holds the job holds no device memory
+
+
+@contextmanager
+def plain_torch_calls():
+    """Yields a set that collects each primitive that no kernel took, with the dtype of the call."""
+    calls = set()
+
+    def noting(name, plain):
+        def run(*call):
+            first = tree_leaves(call)[0]
+            if first.is_cuda:
+                calls.add((name, first.dtype))
+            return plain(*call)
+
+        return run
+
+    # The kernel checks keep the original table, so their reference results are not noted.
+    table = {name: noting(name, plain) for name, plain in registry.PLAIN.items()}
+    with mock.patch.object(registry, "PLAIN", table):
+        yield calls
 
 
 @contextmanager

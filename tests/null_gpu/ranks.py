@@ -46,6 +46,8 @@ def as_rank(rank=0, size=1):
         if size > 1:
             stack.callback(torch._C._accelerator_setAllocatorSettings, "expandable_segments:False")
             gpu_settings.apply(device, 0)
+            # Above 128 ranks, torch would wait for ids from several of the others.
+            os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(size)
             store = dist.HashStore() if rank == 0 else AnsweringStore()
             dist.init_process_group("nccl", store=store, rank=rank, world_size=size)
             stack.enter_context(mock.patch.object(gloo, "lazy_group", lambda timeout: None))
