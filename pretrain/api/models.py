@@ -7,11 +7,11 @@ import torch
 from pretrain.api.configs import as_texts
 from pretrain.checkpoint.load import fill_pieces
 from pretrain.checkpoint.reader import CheckpointReader, Reader
-from pretrain.checkpoint.source import resolve_init_from, with_source
+from pretrain.checkpoint.source import with_source
 from pretrain.cli.compose import compose_config, load_named_plugins
 from pretrain.engine.pieces import Piece
 from pretrain.errors import UserError
-from pretrain.evaluate.saved import starting_config
+from pretrain.evaluate.saved import starting_config, with_stored_model
 from pretrain.model.whole import LanguageModel
 from pretrain.plugins.trust import trusting
 from pretrain.sharding.boxes import Box
@@ -31,7 +31,7 @@ def load_model(
         is_fp64 = isinstance(reader, CheckpointReader) and reader.manifest.dtype == "float64"
         base = starting_config(source, reader).replace({"train.precision": "fp64" if is_fp64 else "fp32"})
         config = compose_config(arguments, base=base)
-        config = resolve_init_from(config, config.chosen_keys)
+        config = with_stored_model(config, source, reader)
         if config.train.precision not in _DTYPES:
             raise UserError(f"train.precision={config.train.precision} is only for training. Use bf16.")
         model = LanguageModel(config, _DTYPES[config.train.precision])

@@ -28,7 +28,8 @@ def fit(config: Config, nproc: int | None = None, trust_plugins: bool = False) -
         raise UserError(f"fit takes a config, not {config!r:.80}. Make one with pretrain.load_config(...).")
     if nproc is not None and type(nproc) is not int:
         raise UserError(f"nproc={nproc!r:.80} is not a count of local ranks. Use one such as nproc=2.")
-    size, signals, chosen = local.world_size(nproc), Signals(is_guest=True), config.chosen_keys
+    size = local.world_size(nproc)
+    signals = Signals(is_guest=True)
     with ExitStack() as stack:
         stack.enter_context(trusting(trust_plugins))
         named = list[str]() if config.plugin_hashes else None  # with hashes, they are loaded or stored
@@ -46,7 +47,7 @@ def fit(config: Config, nproc: int | None = None, trust_plugins: bool = False) -
             stack.enter_context(_process_kept())
         stack.enter_context(_on_console())
         try:
-            training.run_job(config, chosen, size, launching, signals)
+            training.run_job(config, size, launching, signals)
         except Failure as failure:
             if str(failure):
                 raise

@@ -73,7 +73,7 @@ class MixtureOfExpertsSpec(FeedForwardSpec):
                 "A mixture of experts needs model.moe.experts=8, say. With that, every layer is one."
             )
         specs = [tensor("router", "router", choice=moe.experts, dim=self.model.dim)]
-        specs += [tensor("balance", "balance", choice=moe.experts)] if moe.bias_rate else []
+        specs += [tensor("balance", "balance", choice=moe.experts)] if moe.has_routing_bias else []
         specs += [tensor("router_bias", "router", choice=moe.experts)] if moe.router_bias else []
         specs += under("experts.", self.matrices(width, moe.expert_bias, expert=moe.experts))
         if moe.shared_experts:

@@ -39,6 +39,7 @@ _SPELT_MANY_WAYS = (
     "attention_scale",
     "mla.value_dim",
     "moe.bias_rate",
+    "moe.frozen_bias",
     "moe.groups",
     "moe.top_groups",
     *MULTIPLIERS,
@@ -93,7 +94,7 @@ def _one_spelling(model: ModelConfig) -> dict[str, Any]:
         "mla.value_dim": model.attention != "gqa"
         and model.mla.value_dim != plain_size
         and model.mla.value_dim,
-        "moe.bias_rate": bool(moe.experts and moe.bias_rate),  # only whether there is a bias
+        "moe.bias_rate": moe.has_routing_bias,  # only whether there is a bias
         "moe.groups": limited and moe.groups,
         "moe.top_groups": limited and moe.top_groups,
         "base_dim": model.logit_scale != 1 and model.base_dim,

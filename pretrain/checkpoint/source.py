@@ -2,9 +2,12 @@
 
 import functools
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import yaml
 
 from pretrain.arch.model import model_specs
 from pretrain.arch.specs import Shape
@@ -15,9 +18,12 @@ from pretrain.checkpoint.hf.families import to_transformers
 from pretrain.checkpoint.hf.pretrained import PretrainedReader
 from pretrain.checkpoint.manifest import read_manifest
 from pretrain.checkpoint.reader import CheckpointReader, Reader, StoredBlock
+from pretrain.checkpoint.source_tokenizer import keeps_tokenizer
 from pretrain.config import Config
 from pretrain.config.changes import covers
-from pretrain.config.model import ModelConfig
+from pretrain.config.defaults import check_router_learns
+from pretrain.config.model import SIZE_KEYS, ModelConfig
+from pretrain.config.origins import Level
 from pretrain.console import log
 from pretrain.errors import UserError
 from pretrain.registry import CHOICES, METHODS
@@ -29,12 +35,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# What a `model=NAME` preset asks for. The weights decide these, also where two values give the same shapes.
-_SIZES = ("dim", "layers", "heads", "kv_heads", "head_dim", "ffn_dim")
 _KINDS = tuple(key.removeprefix("model.") for key in CHOICES if key.startswith("model."))
-# Keys that a config's files set on purpose, so that the source's outranking them is worth a warning.
-_DELIBERATE = ("rope_theta", "rope_scaling", "window", "nope_every", "options", *_KINDS)
-_DELIBERATE += ("rope_dim", "local_rope_theta", "local_rope_scaling", "value_embeddings_every", *MULTIPLIERS)
 
 
 def with_source(source: str, use: Callable[[Reader], T]) -> T:
@@ -54,50 +55,106 @@ def fetch_weights(source: str) -> None:
         _ = reader.all_blocks
 
 
-def resolve_init_from(config: Config, overridden: set[str]) -> Config:
+def resolve_init_from(config: Config, to_train: bool = False) -> Config:
+    """The source's model and tokenizer, in every key that the user has not chosen for this run."""
     if not (source := config.model.init_from):
         return config
     try:
         reader = open_source(source)
     except UserError as error:
         raise UserError(f"model.init_from: {error}") from None
-    changes = {f"model.{key}": value for key, value in _taken_keys(config, reader, overridden).items()}
+    trained = reader.trained_config.model
+    taken = {f"model.{key}": value for key, value in _taken_keys(config, trained).items()}
     path = Path(source).expanduser()
-    changes["model.init_from"] = str(path.absolute()) if path.exists() else source
-    if reader.tokenizer and "data.tokenizer" not in overridden:
+    if reader.tokenizer and keeps_tokenizer(config, "model.init_from", reader.config, reader.tokenizer):
         lasting = path.absolute() / "tokenizer"  # a run's own copy outlives each of its checkpoints
-        changes["data.tokenizer"] = str(lasting) if is_ours(path) and lasting.is_dir() else reader.tokenizer
-    resolved = config.replace(changes)
+        taken["data.tokenizer"] = str(lasting) if is_ours(path) and lasting.is_dir() else reader.tokenizer
+    resolved = with_routing_biases(config.replace(taken, Level.SOURCE), trained)
+    resolved = resolved.derive(
+        {
+            "model.init_from": str(path.absolute()) if path.exists() else source,
+            "model.options": merged_options(config, trained, "model.init_from"),
+        }
+    )
     _refuse_contradictions(resolved, reader)
+    refuse_keys_of_another_run(resolved, "model.init_from", trained, reader.config.model)
+    if to_train:
+        check_router_learns(resolved, trained)
     return resolved
 
 
-def _taken_keys(config: Config, reader: Reader, overridden: set[str]) -> dict[str, Any]:
-    def is_given(key: str) -> bool:
-        names = [f"{given}." for given in overridden if given != "model" or key in _SIZES]
-        return any(name.startswith(f"model.{key}.") or f"model.{key}".startswith(name) for name in names)
-
-    ours, theirs = config.model, reader.trained_config.model
-    added = _added_keys(ours, theirs)
+def _taken_keys(config: Config, theirs: ModelConfig) -> dict[str, Any]:
+    ours = config.model
+    added = added_keys(ours, theirs)
     keys = dict.fromkeys([*traits(theirs), *traits(ours), *_KINDS, *MULTIPLIERS])  # a default may be absent
     keys |= {"hold_zeros": None} if theirs.hold_zeros else {}
-    taken = {key: value_of(theirs, key) for key in keys if not is_given(key) and not covers(added, key)}
-    for key in _DELIBERATE:
-        own = value_of(ours, key)
-        if key in taken and own not in (taken[key], value_of(ModelConfig(), key)):
-            log.warning("model.init_from outranks model.%s=%s, unless that is on the command line.", key, own)
-    if is_given("options"):  # one option on the command line leaves the others to the source
-        options: dict[str, dict[str, Any]] = {}
-        taken["options"] = options
-        for model in (theirs, ours):
-            for group, values in model.options.items():
-                for key, value in values.items():
-                    if is_given(f"options.{group}.{key}") == (model is ours):
-                        options.setdefault(group, {})[key] = value
-    return taken
+    keys.pop("options", None)
+    values = {key: value_of(theirs, key) for key in keys if not covers(added, key)}
+    return {key: value for key, value in values.items() if leaves_to(config, key, "model.init_from")}
 
 
-def _added_keys(ours: ModelConfig, theirs: ModelConfig) -> list[str]:
+def merged_options(config: Config, theirs: ModelConfig, source_key: str) -> dict[str, dict[str, Any]]:
+    """Plugins' keys of the model. One option of the user's leaves the others to the source."""
+    options = {group: dict(settings) for group, settings in theirs.options.items()}
+    for group, settings in config.model.options.items():
+        for key, value in settings.items():
+            if not leaves_to(config, f"options.{group}.{key}", source_key):
+                options.setdefault(group, {})[key] = value
+    return options
+
+
+def leaves_to(config: Config, key: str, source_key: str) -> bool:
+    """Whether the weights that `source_key` names decide this key of the model."""
+    if key == "vocab_size" and config.level_of(source_key) > Level.SAVED:
+        return config.level_of("model.vocab_size") <= Level.SAVED  # a saved size came from a tokenizer
+    return config.gives_way(f"model.{key}", to=source_key)
+
+
+def with_routing_biases(config: Config, trained: ModelConfig) -> Config:
+    """Trained routing biases decide the logits, so a rate of 0 holds them still and does not drop them."""
+    moe = config.model.moe
+    if not trained.moe.has_routing_bias or not moe.experts or moe.has_routing_bias:
+        return config
+    if config.level_of("model.moe.frozen_bias") >= Level.FILE:
+        raise UserError("model.moe.frozen_bias=false would drop the trained routing biases. Leave it out.")
+    return config.derive({"model.moe.frozen_bias": True})
+
+
+def refuse_keys_of_another_run(
+    config: Config, source_key: str, trained: ModelConfig, stored: ModelConfig
+) -> None:
+    """A config that was saved for other weights must not change what these compute.
+
+    Either model's value is accepted: a checkpoint has one with schedules, and one as it was at its step.
+    """
+    if config.level_of(source_key) <= Level.SAVED:
+        return
+    model = config.model
+    added = added_keys(model, trained)
+    keys = [
+        key
+        for key in differing_traits(model, trained)
+        if config.level_of(f"model.{key}") == Level.SAVED
+        and not covers(added, key)
+        and value_of(model, key) not in (value_of(trained, key), value_of(stored, key))
+    ]
+    if keys:
+        raise UserError(
+            f"The saved config has {as_arguments(model, keys)}, but the weights of {source_key} were trained "
+            f"otherwise. For their values, add: {as_arguments(trained, keys)}\n"
+            "To change them on purpose, give the saved values on the command line."
+        )
+
+
+def as_arguments(model: ModelConfig, keys: Sequence[str]) -> str:
+    """The model's values of these keys, as a shell and Hydra read them."""
+    values = {
+        key: yaml.safe_dump([value_of(model, key)], default_flow_style=True, width=2**20) for key in keys
+    }
+    return shlex.join(f"model.{key}={text.strip()[1:-1]}" for key, text in values.items())
+
+
+def added_keys(ours: ModelConfig, theirs: ModelConfig) -> list[str]:
     """The keys of what the config turns on and the source lacks. That is upcycled or refused, not dropped."""
     groups = {"moe.experts": ["moe", "sparse_feed_forward"]}
     groups |= {switch: [switch, name] for name in METHODS if (switch := METHODS[name].switch)}
@@ -116,16 +173,16 @@ def _with(section: Any, key: str, value: Any) -> Any:
     return section.model_copy(update={name: _with(getattr(section, name), inner, value) if inner else value})
 
 
-def _contradictions(model: ModelConfig, source: ModelConfig) -> list[str]:
+def contradictions(model: ModelConfig, source: ModelConfig) -> list[str]:
     """The keys by which the model calls for other weights than the source has."""
     differing = differing_traits(model, source)
-    sizes = [key for key in differing if key in _SIZES and traits(model)[key] and traits(source)[key]]
+    sizes = [key for key in differing if key in SIZE_KEYS and traits(model)[key] and traits(source)[key]]
     if not differing or (not sizes and _shapes(model) == _shapes(source)):
         return []
 
     def reshapes(key: str) -> bool:
         value = functools.reduce(getattr, key.split("."), model)
-        return key not in _SIZES and _shapes(_with(source, key, value)) != _shapes(source)
+        return key not in SIZE_KEYS and _shapes(_with(source, key, value)) != _shapes(source)
 
     return [key for key in differing if key in sizes or reshapes(key)] or differing
 
@@ -154,7 +211,7 @@ def _refuse_contradictions(config: Config, reader: Reader) -> None:
     source = _with(source, "vocab_size", model.vocab_size)  # more ids get new rows
     fitting = _upcycled(source, model) if model.moe.experts and not source.moe.experts else source
     rescaled = [key for key in differing_traits(model, source) if key in MULTIPLIERS]
-    if wrong := _contradictions(model, fitting) or rescaled:
+    if wrong := contradictions(model, fitting) or rescaled:
         given = ", ".join(f"model.{key}={value_of(model, key)}" for key in wrong)
         needed = " ".join(f"model.{key}={traits(fitting).get(key, value_of(fitting, key))}" for key in wrong)
         raise UserError(
@@ -165,11 +222,6 @@ def _refuse_contradictions(config: Config, reader: Reader) -> None:
         raise UserError(
             f"New shared experts start at 0, where {holder} would keep them. "
             f"Use model.moe.shared_experts=0, or {holder}=false."
-        )
-    if source.moe.experts and source.moe.bias_rate and not model.moe.bias_rate:
-        raise UserError(
-            f"model.moe.bias_rate=0 would drop the routing biases of {model.init_from}. "
-            "Leave it out, or use a rate such as 1e-12 to hold them still."
         )
 
 

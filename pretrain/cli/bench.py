@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import TYPE_CHECKING
 
-from pretrain.cli.compose import add_config_arguments, compose_config, overridden_keys
+from pretrain.cli.compose import add_config_arguments, compose_config
 from pretrain.config import Config
 from pretrain.errors import Failure, UserError
 from pretrain.launcher.local import run_on_ranks, world_size
@@ -41,12 +41,12 @@ def run(arguments: argparse.Namespace) -> None:
     from pretrain.run.synthetic import without_data
 
     reads_data = bool(config.data.train or config.data.mix) and not arguments.random_data
-    overridden, corpus = overridden_keys(arguments.overrides), None
+    corpus = None
     if reads_data:
-        config, tokenizer = resolve(config, overridden)
+        config, tokenizer = resolve(config)
     else:
-        config = without_data(config, overridden)
-    config = with_kept_keys(config, overridden)
+        config = without_data(config)
+    config = with_kept_keys(config)
     check_layout(config, world_size(arguments.nproc))
     if reads_data:
         corpus = open_corpus(config, tokenizer)

@@ -23,20 +23,21 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pretrain.cli.config_file import GROUPS, ConfigFile, is_config_file, read_config_files
+from pretrain.cli.layers import Layers, select
 from pretrain.cli.plugins import plugin_keys, settled
 from pretrain.cli.presets import SUFFIXES, UsersPresets, preset_file, read_preset
+from pretrain.cli.secrets import resolve_interpolations
 from pretrain.cli.yaml_file import wants_text
 from pretrain.comm.environment import launched_size
 from pretrain.config import Config
-from pretrain.config.changes import flatten
+from pretrain.config.model import SIZE_KEYS
+from pretrain.config.origins import Level, flatten
 from pretrain.config.plugins import loaded_keys
-from pretrain.config.section import as_list
-from pretrain.config.training import LENGTH_KEYS
+from pretrain.config.schema import is_whole
 from pretrain.errors import UserError, suggest
 from pretrain.evaluate.tasks import is_task_file
 from pretrain.launcher.local import is_own_rank
-from pretrain.planner.auto import LAYOUT_KEYS
-from pretrain.plugins.trust import check_stored_task_file
+from pretrain.plugins.trust import accept_edits, accept_task_files, check_stored_task_file
 from pretrain.registry import RULES, SCHEDULES
 
 MOST_JOBS = 10_000
@@ -81,13 +82,13 @@ def _parse(argument: str) -> Override:
                 f"{argument} cannot be read. Close every bracket, and quote items with unusual characters: "
                 f"\"{key}=['a b','c']\"."
             ) from None
-    escaped = re.sub(r"(\\*)('|$)", lambda match: 2 * match[1] + ("\\'" if match[2] else ""), value)
-    return parser.parse_override(f"{key}='{escaped}'")
+    quoted = re.sub(r"(\\*)('|$)", lambda match: 2 * match[1] + ("\\'" if match[2] else ""), value)
+    return parser.parse_override(f"{key}='{quoted}'")
 
 
-def overridden_keys(overrides: Sequence[str]) -> set[str]:
-    keys = {_parse(argument).key_or_group for argument in overrides if not is_config_file(argument)}
-    return keys | {key for file in _files(overrides) for key, _ in flatten(file.values)}
+def key_of(argument: str) -> str:
+    """The key or group that an argument sets. A file has none."""
+    return "" if is_config_file(argument) else _parse(argument).key_or_group
 
 
 def _files(overrides: Sequence[str]) -> list[ConfigFile]:
@@ -123,9 +124,6 @@ def sweep_names(jobs: list[list[str]], folder: Path) -> list[str]:
     """Each job's folder. Keys that name the folders of an earlier sweep there name the new ones too."""
     from pretrain.run.directory import sweep_folders
 
-    def key_of(argument: str) -> str:
-        return "" if is_config_file(argument) else _parse(argument).key_or_group
-
     def names_with(keys: set[str]) -> list[str]:
         spelt = [[_as_swept(each) if key_of(each) in keys else each for each in job] for job in jobs]
         return sweep_folders([*spelt, [each for each in spelt[0] if key_of(each) not in keys]])[:-1]
@@ -154,23 +152,21 @@ def compose_config(
     where = runs[-1] if runs else base and (base.model.init_from or base.run.dir)
     own = load_named_plugins(overrides, config_dir) if runs or (base and base.plugins) else None
     with _told([*_own_presets(parsed, config_dir), *(file.path for file in files)]):
-        composed, named = _composed(parsed, files, config_dir, base)
-        _refuse_a_clock_in_run_dir(composed)
-        values: Any = OmegaConf.to_container(composed, resolve=True)
+        layers, named = _composed(parsed, files, config_dir, base)
+        _refuse_a_clock_in_run_dir(layers.values)
+        values = resolve_interpolations(layers.values)
         values |= settled(values, own, where, inherits=base is None)
         for group, name in named.items():
             if name not in _NAMED[group]:
                 raise _no_preset(group, name, _folders(config_dir))
-        config = Config.from_dict(values, overridden_keys(overrides))
-    if config.parallel.auto:  # the user's own presets have set their keys too, unlike ours
-        own_presets = (read_preset(path, path.parent.name)[0] for path in _own_presets(parsed, config_dir))
-        kept = {key for preset in own_presets for key, _ in flatten(preset) if key in LAYOUT_KEYS}
-        config = config.replace({"parallel.keep": sorted(kept.union(config.parallel.keep))})
-    if where and (task_files := list(filter(is_task_file, config.eval.tasks))):
+        config = Config.from_dict(values, layers.origins)
+    task_files = list(filter(is_task_file, config.eval.tasks))
+    if where and config.level_of("eval.tasks") == Level.SAVED:
         opened = [str(Path(run).parent) for run in runs]
         opened += filter(None, [base.run.dir, base.checkpoint.load, base.model.init_from] if base else [])
-        for name in sorted({*task_files} - {*_named_tasks(overrides, config_dir)}):
+        for name in task_files:
             check_stored_task_file(name, opened)
+    accept_task_files(task_files)
     return _as_spelt(config, parsed)
 
 
@@ -183,22 +179,16 @@ def load_named_plugins(overrides: Sequence[str], config_dir: str | None = None) 
     if not files and not parsed:
         return []
     with _told([file.path for file in files]):
-        composed, _ = _composed(parsed, files, config_dir, None)
+        composed = _composed(parsed, files, config_dir, None)[0].values
         values: Any = OmegaConf.to_container(OmegaConf.masked_copy(composed, ["run"]))
         names = OmegaConf.select(composed, "plugins")
         names = OmegaConf.to_container(names, resolve=True) if OmegaConf.is_config(names) else names
         own = plugin_keys(values | {"plugins": names})
+    if "plugins" in own.run.allow_change:
+        accept_edits()
     is_given = own.plugins or any(o.key_or_group == "plugins" for o in parsed)
     loaded_keys(own.plugins, own.run.allow_change if is_given else ())
     return own.plugins
-
-
-def _named_tasks(overrides: Sequence[str], config_dir: str | None) -> list[str]:
-    """The `eval.tasks` that the user names, and not a saved config."""
-    files = [file for file in _files(overrides) if not file.is_a_runs]
-    with _told([file.path for file in files]):
-        composed, _ = _composed(_parsed(overrides), files, config_dir, None)
-        return list(as_list(composed.eval.tasks))
 
 
 def _own_presets(parsed: list[Override], config_dir: str | None) -> list[Path]:
@@ -246,7 +236,7 @@ def _folders(config_dir: str | None) -> list[Path]:
 
 def _composed(
     parsed: list[Override], files: list[ConfigFile], config_dir: str | None, base: Config | None
-) -> tuple[Any, dict[str, str]]:
+) -> tuple[Layers, dict[str, str]]:
     """Also the `optim=NAME` and `schedule=NAME` that are no presets, and so must be registered."""
     folders = _folders(config_dir)
     given = {o.key_or_group: o.value() for o in parsed if _is_preset(o)}
@@ -254,28 +244,42 @@ def _composed(
     missing = {group: str(name) for group, name in presets.items() if not _preset_file(group, name, folders)}
     for group in missing.keys() - _NAMED.keys():
         raise _no_preset(group, missing[group], folders)
-    start = OmegaConf.create(_as_text((base or Config()).to_dict()))
-    for file in (file for file in files if file.under_presets):
-        _update(start, list(file.values.items()))
-    composed = _compose_presets({key: presets[key] for key in presets if key not in missing}, folders, start)
-    _update(composed, [(f"{group}.name", name) for group, name in missing.items()])
-    for file in (file for file in files if not file.under_presets):
-        _update(composed, list((_as_text(file.values) if file.is_a_runs else file.values).items()))
-    for group in given.keys() - {"experiment"} if files else ():  # the command line outranks a file
-        path = _preset_file(group, given[group], folders)
-        _update(composed, [(group, _preset(group, path) if path else {"name": given[group]})])
-    values = [o for o in parsed if o.key_or_group not in given]
-    _update(composed, [(o.key_or_group, None if o.is_delete() else o.value()) for o in values])
-    return composed, missing
+    ours, users = _compose_presets({key: presets[key] for key in presets if key not in missing}, folders)
+
+    layers = Layers(base)
+    layers.add_preset(ours)
+    for file in files:
+        if file.is_a_runs:
+            layers.add_run(file.values, file.path.parent)
+    layers.add(users, Level.FILE)
+    for group in ("optim", "schedule"):
+        if group in presets and group not in given:
+            layers.add(_named_preset(group, presets[group], folders), Level.FILE)
+    preset_keys = {key for key, _ in [*flatten(ours), *flatten(users)]}
+    for file in files:
+        if file.is_a_runs:
+            continue
+        if file.under_presets:
+            layers.add(select(file.values, lambda key, _: key not in preset_keys), Level.FILE)
+        elif is_whole(file.values):
+            layers.add_copy(file.values)
+        else:
+            layers.add(file.values, Level.FILE)
+    for group in sorted(given.keys() - {"experiment"}):
+        _add_command_line_preset(layers, group, given[group], folders)
+    arguments = [o for o in parsed if not _is_preset(o)]
+    pairs = [(o.key_or_group, None if o.is_delete() else o.value()) for o in arguments]
+    layers.add_in_order(pairs, Level.COMMAND_LINE)
+    return layers, missing
 
 
-def _update(composed: Any, pairs: list[tuple[str, Any]]) -> None:
-    """A new length replaces the old, in whichever unit that was given."""
-    OmegaConf.set_struct(composed, False)  # the schema names unknown keys better than Hydra does
-    if any(key in _LENGTHS and value is not None for key, value in flatten(dict(pairs))):
-        pairs = [*((key, None) for key in _LENGTHS), *pairs]
-    for key, value in pairs:
-        OmegaConf.update(composed, key, value)
+def _add_command_line_preset(layers: Layers, group: str, name: Any, folders: list[Path]) -> None:
+    """`optim=NAME` chooses all that the preset says. Of a model of ours, `model=NAME` chooses the sizes."""
+    values = _named_preset(group, name, folders)
+    if group == "model" and _preset_file(group, name, [PRESETS]):
+        layers.add_preset(values)
+        values = select(values, lambda key, _: key.removeprefix("model.") in SIZE_KEYS)
+    layers.add(values, Level.COMMAND_LINE)
 
 
 def _refuse_a_clock_in_run_dir(composed: Any) -> None:
@@ -299,7 +303,7 @@ def _as_spelt(config: Config, overrides: list[Override]) -> Config:
             spelt[key] = typed
         elif isinstance(value, list) and (items := _spelt_items(override, value, typed[1:-1])) != value:
             spelt[key] = items
-    return config.replace(spelt) if spelt else config
+    return config.derive(spelt)
 
 
 def _spelt_items(override: Override, values: list[Any], typed: str) -> list[Any]:
@@ -309,9 +313,6 @@ def _spelt_items(override: Override, values: list[Any], typed: str) -> list[Any]
         return values
     pairs = zip(words, values, strict=True)
     return [word if re.fullmatch(r"[-+\d_.eE]+", word) else value for word, value in pairs]
-
-
-_LENGTHS = [f"train.{key}" for key in LENGTH_KEYS]
 
 
 def _preset_file(group: str, name: Any, folders: list[Path]) -> Path | None:
@@ -326,13 +327,17 @@ def _no_preset(group: str, name: str, folders: list[Path]) -> UserError:
     return UserError(f"{group}={name} is not a preset. {suggest(name, sorted(known))}{more}")
 
 
-def _compose_presets(presets: dict[str, Any], folders: list[Path], start: Any) -> Any:
+def _compose_presets(presets: dict[str, Any], folders: list[Path]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keys that our presets set, and those that the user's own do. Interpolations stay as written."""
+    if not presets:
+        return {}, {}
     overrides = [f"{'+' if group == 'experiment' else ''}{group}='{name}'" for group, name in presets.items()]
     overrides += [f"hydra.searchpath=[{_quoted(f'presets://{folder}')}]" for folder in folders[1:]]
     with _hydra:
         callers = GlobalHydra.instance().hydra  # `load_config` may be called from a Hydra application
         GlobalHydra.instance().clear()
-        ConfigStore.instance().store("base", start)
+        ConfigStore.instance().store("base", {})
+        UsersPresets.settings.clear()
         Plugins.instance().register(UsersPresets)
         try:
             with initialize_config_dir(str(PRESETS), version_base="1.3"), warnings.catch_warnings():
@@ -342,30 +347,28 @@ def _compose_presets(presets: dict[str, Any], folders: list[Path], start: Any) -
             raise UserError(f"A preset names {error.missing_cfg_file}, which does not exist.") from None
         finally:
             GlobalHydra.instance().hydra = callers
+        users_settings = list(UsersPresets.settings)
     if "experiment" in composed:
         raise UserError(
             f"experiment/{presets['experiment']}.yaml must start with the line `# @package _global_`."
         )
-    # The user's choice outranks sizes that an experiment sets itself.
-    if "model" in presets and (path := _preset_file("model", presets["model"], folders)):
-        composed.merge_with({"model": _preset("model", path)})
-    return composed
+    OmegaConf.set_struct(composed, False)
+    if "model" in presets:  # it overrides sizes that an experiment sets itself
+        composed.merge_with(_named_preset("model", presets["model"], folders))
+    values: Any = OmegaConf.to_container(composed)
+    ours = select(values, lambda *setting: setting not in users_settings)
+    return ours, select(values, lambda *setting: setting in users_settings)
 
 
-def _preset(group: str, path: Path) -> Any:
+def _named_preset(group: str, name: Any, folders: list[Path]) -> dict[str, Any]:
+    """A name that has no file is that of a plugin's optimizer or schedule."""
+    path = _preset_file(group, name, folders)
+    if not path:
+        return {group: {"name": str(name)}}
     values, _ = read_preset(path, group)
     values.pop("defaults", None)
-    return values.get(group, values)
+    return {group: values.get(group, values)}
 
 
 def _quoted(text: str) -> str:
     return "'" + text.replace("'", "\\'") + "'"
-
-
-def _as_text(value: Any) -> Any:
-    """A saved config is final: `${` in one of its paths is no interpolation."""
-    if isinstance(value, dict):
-        return {key: _as_text(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_as_text(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from pretrain.cli.compose import add_config_arguments, compose_config, load_named_plugins, overridden_keys
+from pretrain.cli.compose import add_config_arguments, compose_config, load_named_plugins
 from pretrain.cli.main import PLUGIN_KEYS
 from pretrain.config.stored import with_plugins
 from pretrain.console import log
@@ -45,7 +45,7 @@ def _prepare(arguments: argparse.Namespace) -> None:
     from pretrain.data.sources import training_sources, validation_sources
     from pretrain.run.resolve import resolve
 
-    config, tokenizer = resolve(config, overridden_keys(arguments.overrides))
+    config, tokenizer = resolve(config)
     summary, files = prepare_all(config, tokenizer, shard), {}
     for part, find in {"sources": training_sources, "validation": validation_sources}.items():
         for source in find(config.data, Cache(config.data.cache)):

@@ -6,15 +6,9 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from pretrain.checkpoint.cut import cut_out
-from pretrain.cli.compose import (
-    add_config_arguments,
-    compose_config,
-    load_named_plugins,
-    overridden_keys,
-)
-from pretrain.cli.config_file import is_config_file
+from pretrain.cli.compose import add_config_arguments, compose_config, load_named_plugins
 from pretrain.config import Config
-from pretrain.config.schema import flatten
+from pretrain.config.origins import Level, flatten
 from pretrain.config.unused import unread_keys
 from pretrain.console import log, printable, progress_bar
 from pretrain.errors import UserError
@@ -43,26 +37,24 @@ def add_cut_arguments(parser: argparse.ArgumentParser) -> None:
 
 def saved_config(arguments: argparse.Namespace, command: str, ranks: int = 1) -> tuple[Config, "Reader"]:
     """The stored model's config, with the command line's overrides."""
-    from pretrain.checkpoint.source import open_source, resolve_init_from
-    from pretrain.evaluate.saved import starting_config
+    from pretrain.checkpoint.source import open_source
+    from pretrain.evaluate.saved import starting_config, with_stored_model
 
     load_named_plugins(arguments.overrides, arguments.config_dir)
     reader = open_source(arguments.checkpoint)
     base = starting_config(arguments.checkpoint, reader, tasks=command == "eval")
     config = compose_config(arguments.overrides, arguments.config_dir, base)
     # A file or a preset may well be the one that the model was trained with.
-    named = overridden_keys([each for each in arguments.overrides if not is_config_file(each)])
     saved = dict(flatten(base.to_dict()))
-    named |= {key for key, value in flatten(config.to_dict()) if value not in (None, saved.get(key))}
+    named = {key for key, value in flatten(config.to_dict()) if value not in (None, saved.get(key))}
+    named |= {key for key in config.keys_from(Level.COMMAND_LINE) if config.value_of(key) is not None}
     warnings, source = unread_keys(command, config, named), arguments.checkpoint
     if config.model.init_from not in (None, source):
         warnings.append(f"model.init_from has no effect: the weights are those of {source}.")
-    keys = overridden_keys(arguments.overrides)
-    if reader.tokenizer and (name := config.data.tokenizer or "").startswith("bpe:"):
-        keys.discard("data.tokenizer")  # trained again, it could give other ids
-        if name != reader.trained_config.data.tokenizer:
-            warnings.append(f"data.tokenizer={name} has no effect: the ids are those of {source}.")
-    config = resolve_init_from(config.replace({"model.init_from": source}), keys)
+    name = config.data.tokenizer or ""
+    if reader.tokenizer and name.startswith("bpe:") and name != reader.config.data.tokenizer:
+        warnings.append(f"data.tokenizer={name} has no effect: the ids are those of {source}.")
+    config = with_stored_model(config, source, reader)
     check_layout(config, ranks)
     for warning in [] if is_own_rank() else warnings:  # its launcher has told them
         log.warning("%s", warning)

@@ -4,8 +4,9 @@ import argparse
 import json
 import math
 
-from pretrain.cli.compose import add_config_arguments, overridden_keys
+from pretrain.cli.compose import add_config_arguments
 from pretrain.cli.eval import SOURCE_HELP, saved_config
+from pretrain.config.origins import Level
 from pretrain.console import log, printable, progress_bar
 from pretrain.errors import UserError
 
@@ -61,7 +62,8 @@ def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
     config, reader = saved_config(arguments, "generate")
     texts = arguments.prompt or [""]
-    named, data = overridden_keys(arguments.overrides), config.data  # the saved keys are the corpus's
+    data = config.data
+    named = config.keys_from(Level.COMMAND_LINE)  # a saved config's keys, or a file's, are the corpus's
     if arguments.prompts is not None:
         field = data.text_field if "data.text_field" in named else None
         texts = read_prompts(arguments.prompts, field, data.encoding if "data.encoding" in named else "utf-8")

@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.table import Table
 
 from pretrain.arch.model import parameter_count
-from pretrain.cli.compose import add_config_arguments, compose_config, overridden_keys
+from pretrain.cli.compose import add_config_arguments, compose_config
 from pretrain.comm.devices import DEVICES, GIB, Device, find_device
+from pretrain.config.origins import Level
 from pretrain.console import log
 from pretrain.data.length import tokens_through, total_steps
 from pretrain.errors import UserError
@@ -56,13 +57,14 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"--world-size {ranks} is not a count of ranks. Use 1 to {MOST_RANKS}.")
     if arguments.top < 0:
         raise UserError(f"--top {arguments.top} is negative. Use 0 for all layouts.")
-    device, keys = _device(arguments), overridden_keys(arguments.overrides)
+    device = _device(arguments)
     config = compose_config(arguments.overrides, arguments.config_dir)
-    if config.model.init_from or not config.model.vocab_size:
+    keys = config.keys_from(Level.SAVED)
+    if config.model.init_from or config.checkpoint.load or not config.model.vocab_size:
         from pretrain.run.synthetic import without_data
 
-        config = without_data(config, keys)
-    config = with_precision(with_kept_keys(config, keys), device)
+        config = without_data(config)
+    config = with_precision(with_kept_keys(config), device)
     fixed = fixed_keys(config) if config.parallel.auto else keys - free_keys(config)
     search = Search(config, ranks, device, fixed)
     layouts = search.layouts()[: arguments.top or None]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pretrain.arch.model import parameter_count
-from pretrain.cli.compose import add_config_arguments, compose_config, overridden_keys
+from pretrain.cli.compose import add_config_arguments, compose_config
 from pretrain.config import Config
 from pretrain.config.data import BYTE_VOCABULARY
 from pretrain.console import log, progress_bar
@@ -38,9 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = compose_config(arguments.overrides, arguments.config_dir)
-    if not (config.model.vocab_size or config.data.tokenizer or config.model.init_from):
+    if not (
+        config.model.vocab_size or config.data.tokenizer or config.model.init_from or config.checkpoint.load
+    ):
         config = config.replace({"model.vocab_size": BYTE_VOCABULARY})
-    config = without_data(config, overridden_keys(arguments.overrides))
+    config = without_data(config)
     for flag in ("steps", "seeds"):
         if not 1 <= (count := getattr(arguments, flag)) <= MOST_STEPS:
             raise UserError(f"--{flag} {count} must lie from 1 to {MOST_STEPS}. Use --{flag} 3, say.")

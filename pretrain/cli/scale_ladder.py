@@ -2,16 +2,16 @@
 
 import argparse
 import json
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pretrain.cli.compare import print_table
-from pretrain.cli.compose import add_config_arguments, compose_config, overridden_keys
+from pretrain.cli.compose import add_config_arguments, compose_config
 from pretrain.cli.train import add_jobs_argument, train_and_rank
 from pretrain.comm.environment import launched_size
 from pretrain.config import Config
+from pretrain.config.origins import Level
 from pretrain.config.training import LENGTH_KEYS
 from pretrain.console import log
 from pretrain.errors import UserError
@@ -66,13 +66,12 @@ def run(arguments: argparse.Namespace) -> None:
     from pretrain.scale.ladder import check_base, rungs
 
     check_base(config)
-    keys = overridden_keys(arguments.overrides)
-    config, _ = resolve(config, keys)
-    for key in sorted(keys & _REPLACED) if "plugin_hashes" not in keys else []:  # a run's config names all
-        if operator.attrgetter(key)(config):
+    config, _ = resolve(config)
+    for key in sorted(config.keys_from(Level.FILE) & _REPLACED):
+        if config.value_of(key):
             log.warning("%s has no effect: a ladder sets it for each run, from --budgets.", key)
     sizes = dict.fromkeys(zip(widths, layers or [config.model.layers] * len(widths), strict=True))
-    chains = [[(each, keys) for each in runs] for size in sizes if (runs := rungs(config, *size, budgets))]
+    chains = [runs for size in sizes if (runs := rungs(config, *size, budgets))]
     if not chains:
         raise UserError("Every run would end before it reaches the peak rate. Give larger --budgets.")
     if set(widths) != {config.model.dim} and not config.model.base_dim:
@@ -83,9 +82,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.submit:
         _show(_submit(chains, arguments.dry_run), arguments.json)
     elif arguments.dry_run:
-        reviews = [review(*chain[0], world_size(arguments.nproc)) for chain in chains]
-        replace(reviews[0], config=chains[0][-1][0]).warn(keys)  # of the longest run, which has every stage
-        _show([_described(each) for chain in chains for each, _ in chain], arguments.json)
+        reviews = [review(chain[0], world_size(arguments.nproc)) for chain in chains]
+        replace(reviews[0], config=chains[0][-1]).warn()  # of the longest run, which has every stage
+        _show([_described(each) for chain in chains for each in chain], arguments.json)
     else:
         train_and_rank(chains, arguments)
 
@@ -105,16 +104,16 @@ def _submit(chains: "Sequence[Chain]", dry_run: bool) -> list[dict[str, Any]]:
     from pretrain.launcher.slurm.submit import check, submit
     from pretrain.run.directory import RunDirectory
 
-    def checked(config: Config, keys: set[str]) -> Config:
+    def checked(config: Config) -> Config:
         """Its source is yet to be trained."""
         source = {"checkpoint.load": config.checkpoint.load}
-        config = check(config.replace(dict.fromkeys(source)), keys)
+        config = check(config.replace(dict.fromkeys(source)))
         if not source["checkpoint.load"]:
             estimates(config)  # refuses a size that cannot fit
         return config.replace(source)
 
     rows = []
-    for configs in [[checked(*job) for job in chain] for chain in chains]:
+    for configs in [[checked(config) for config in chain] for chain in chains]:
         job = None
         for config in configs:
             is_done = RunDirectory(config.run.dir).recorded_status().state == "done"

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     from pretrain.launcher.slurm.submit import check, submit
 
     # A sweep is checked whole before any of it is queued.
-    checked = [(config, estimates(config)) for config in (check(*job) for job in jobs)]
+    checked = [(config, estimates(config)) for config in map(check, jobs)]
     queued = []
     for config, estimated in checked:
         folder, script = config.run.dir, batch_script(config)

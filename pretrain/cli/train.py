@@ -11,15 +11,14 @@ from pretrain.cli.compare import results_in, show_ranking
 from pretrain.cli.compose import (
     add_config_arguments,
     compose_config,
+    key_of,
     load_named_plugins,
-    overridden_keys,
     sweep,
     sweep_names,
 )
-from pretrain.cli.config_file import is_config_file
 from pretrain.comm.environment import launched_rank, launched_size
 from pretrain.config import Config
-from pretrain.config.schema import all_keys
+from pretrain.config.origins import Level
 from pretrain.errors import Failure, UserError, retried
 
 if TYPE_CHECKING:
@@ -62,13 +61,27 @@ def run(arguments: argparse.Namespace) -> None:
     jobs = composed_jobs(arguments)
     if arguments.cfg:
         if not launched_rank():
-            print(yaml.safe_dump_all((config.to_dict() for config, _ in jobs), sort_keys=False), end="")
+            print(
+                yaml.safe_dump_all((as_trained(config).to_dict() for config in jobs), sort_keys=False), end=""
+            )
     elif arguments.multirun:
         train_and_rank([[job] for job in jobs], arguments)
     else:
         size = local.world_size(arguments.nproc)
         local.follow_launcher()
-        training.run_job(*jobs[0], size, local.starts_ranks(arguments.nproc), Signals())
+        training.run_job(jobs[0], size, local.starts_ranks(arguments.nproc), Signals())
+
+
+@retried
+def as_trained(config: Config) -> Config:
+    """With what its source model, or the run that it would resume, decides."""
+    from pretrain.planner.auto import with_kept_keys
+    from pretrain.run.directory import RunDirectory
+    from pretrain.run.inherit import inherit
+    from pretrain.run.start import decide_start
+
+    recorded = RunDirectory(config.run.dir).history()
+    return inherit(with_kept_keys(config), decide_start(config, recorded), recorded).config
 
 
 def train_and_rank(chains: "Sequence[Chain]", arguments: argparse.Namespace) -> None:
@@ -76,7 +89,7 @@ def train_and_rank(chains: "Sequence[Chain]", arguments: argparse.Namespace) -> 
     from pretrain.run.directory import RunDirectory
 
     failures = run_sweep(chains, arguments.nproc, arguments.jobs)
-    folders = [config.run.dir for chain in chains for config, _ in chain]
+    folders = [config.run.dir for chain in chains for config in chain]
     if begun := [folder for folder in folders if RunDirectory(folder).config_file.exists()]:
         show_ranking(results_in(begun, nested=False), arguments.json)
     if failures:
@@ -84,8 +97,7 @@ def train_and_rank(chains: "Sequence[Chain]", arguments: argparse.Namespace) -> 
 
 
 @retried
-def composed_jobs(arguments: argparse.Namespace) -> list[tuple[Config, set[str]]]:
-    """Each job's config, with the keys in it that were chosen and are not merely defaults."""
+def composed_jobs(arguments: argparse.Namespace) -> list[Config]:
     if not arguments.multirun:
         return [_job(arguments, arguments.overrides)]
     if arguments.resume:
@@ -94,29 +106,30 @@ def composed_jobs(arguments: argparse.Namespace) -> list[tuple[Config, set[str]]
         raise UserError("--multirun starts its own ranks. Use --nproc N, or `pretrain submit --multirun`.")
     swept = sweep(arguments.overrides)
     jobs = [_job(arguments, overrides) for overrides in swept]
-    folders = sweep_names(swept, Path(jobs[0][0].run.dir).expanduser())
+    folders = sweep_names(swept, Path(jobs[0].run.dir).expanduser())
     return [
-        (config.replace({"run.dir": str(Path(config.run.dir, folder))}), keys)
-        for (config, keys), folder in zip(jobs, folders, strict=True)
+        config.replace({"run.dir": str(Path(config.run.dir, folder))})
+        for config, folder in zip(jobs, folders, strict=True)
     ]
 
 
-def _job(arguments: argparse.Namespace, overrides: list[str]) -> tuple[Config, set[str]]:
+def _job(arguments: argparse.Namespace, overrides: list[str]) -> Config:
     from pretrain.checkpoint.catalog import list_checkpoints
     from pretrain.run.changes import check_queued_plugins
     from pretrain.run.resume import saved_config
 
-    keys = overridden_keys(overrides)
     if not arguments.resume:
-        return compose_config(overrides, arguments.config_dir), keys
-    moved = [
-        each for each in overrides if not is_config_file(each) and overridden_keys([each]) == {"run.dir"}
-    ]
-    new_dir = compose_config(moved).run.dir if moved else None
+        return compose_config(overrides, arguments.config_dir)
+    moves = [argument for argument in overrides if key_of(argument) == "run.dir"]
+    new_dir = compose_config(moves).run.dir if moves else None
     load_named_plugins(overrides, arguments.config_dir)
     saved = saved_config(Path(arguments.resume), new_dir)
     config = compose_config(overrides, arguments.config_dir, base=saved)
     if not list_checkpoints(saved.run.dir) and not new_dir:
         check_queued_plugins(saved, config)
-    keys |= {"data.tokenizer", *(key for key in all_keys() if key.startswith("model."))}
-    return config.replace({"run.dir": saved.run.dir}), keys  # whatever run.dir an experiment has
+    # `--resume` is on the command line, so it overrides the run.dir and the source that a file names.
+    config = config.replace({"run.dir": saved.run.dir}, Level.SAVED)
+    names_source = max(map(config.level_of, ("checkpoint.load", "model.init_from"))) == Level.COMMAND_LINE
+    if new_dir and not names_source:
+        config = config.replace({"checkpoint.load": saved.checkpoint.load}, Level.SAVED)
+    return config

@@ -5,7 +5,7 @@ import json
 import math
 from typing import TYPE_CHECKING
 
-from pretrain.cli.compose import add_config_arguments, compose_config, overridden_keys
+from pretrain.cli.compose import add_config_arguments, compose_config
 from pretrain.config import Config
 from pretrain.errors import Failure
 from pretrain.launcher.local import run_on_ranks, world_size
@@ -27,11 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config, keys = (
-        compose_config(arguments.overrides, arguments.config_dir),
-        overridden_keys(arguments.overrides),
-    )
-    config = with_kept_keys(without_data(config, keys), keys)
+    config = compose_config(arguments.overrides, arguments.config_dir)
+    config = with_kept_keys(without_data(config))
     check_layout(config, world_size(arguments.nproc))
     run_on_ranks(arguments.nproc, arguments.command_line, lambda: _prove(config, arguments.json))
 

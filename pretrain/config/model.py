@@ -12,6 +12,8 @@ from pretrain.config.section import BelowOne, Count, NonNegative, Positive, Sect
 
 Width = Annotated[Size, Field(le=2**24)]
 RopeBase = Annotated[float, Field(gt=1)]
+# Trained weights fix these, also where two values give the same shapes.
+SIZE_KEYS = ("dim", "layers", "heads", "kv_heads", "head_dim", "ffn_dim")
 
 
 class RopeScaling(Section):
@@ -89,7 +91,8 @@ class MoeConfig(Section):
     score: Literal["softmax", "sigmoid"] = "softmax"
     """Turns the router's logits into scores."""
     normalize: bool = True
-    """Scale the chosen experts' scores so that they sum to 1."""
+    """Scale the chosen experts' scores so that they sum to 1. With `top_k=1` the default is false, since a
+    gate that is always 1 gives the router no gradient."""
     gate_scale: Positive = 1.0
     """Multiplies the chosen experts' scores, after `normalize`."""
     groups: Size = 1
@@ -106,11 +109,18 @@ class MoeConfig(Section):
     eval_capacity: Positive | None = None
     """Replaces `capacity` in evaluation. Generation drops no token."""
     balance_loss: NonNegative = 0.01
-    """Weight of the auxiliary loss that evens out each sequence's load, averaged over sparse layers."""
+    """Weight of the auxiliary loss that evens out each sequence's load, averaged over sparse layers. With a
+    `bias_rate` the default is 0."""
     router_z_loss: NonNegative = 0.0
     """Weight of the router's squared log-sum-exp, averaged over sparse layers."""
     bias_rate: NonNegative = 0.0
     """Balancing with no loss: a step moves each expert's routing bias by this. DeepSeek-V3 used 0.001."""
+    frozen_bias: bool = False
+    """Keep routing biases at `bias_rate=0`, where they do not move. It is set for weights that have some."""
+
+    @property
+    def has_routing_bias(self) -> bool:
+        return self.experts > 0 and (self.bias_rate > 0 or self.frozen_bias)
 
     @model_validator(mode="after")
     def _enough_experts(self) -> Self:

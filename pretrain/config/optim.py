@@ -45,7 +45,8 @@ class OptimConfig(Section):
     """Set by `optim=NAME`: `muon`, `adamw`, or a plugin's rule. It takes the hidden matrices, and leaves the
     rest to AdamW."""
     lr: NonNegative = 3e-3
-    """The peak learning rate. Muon's update is scaled to AdamW's size, so one rate serves both."""
+    """The peak learning rate. Muon's update is scaled to AdamW's size, so one rate serves both. With
+    `model.init_from`, the default and our presets' rates give way to 5e-5."""
     weight_decay: NonNegative = 0.1
     """Decoupled decay, on every tensor of two or more dimensions."""
     betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.95]

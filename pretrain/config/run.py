@@ -85,10 +85,10 @@ class WandbConfig(Section):
     mode: Literal["disabled", "offline", "online"] = "disabled"
     """Send the metrics to Weights & Biases. `online` turns to `offline` when the server does not answer."""
     project: Text = "pretrain"
-    """The project that holds the run."""
+    """The project that holds the run. `WANDB_PROJECT` replaces the default."""
     entity: Text | None = None
     """The team or user. Default: that of the API key."""
     name: Text | None = None
-    """The name that is shown. Default: the run directory's."""
+    """The name that is shown. Default: `WANDB_NAME`, or else the run directory's."""
     timeout: Annotated[float, Field(gt=0, le=3600)] = 15.0
     """Seconds that the server gets to answer at the start, and to take the last metrics at the end."""

@@ -1,11 +1,10 @@
 """The whole config, and its way from and to plain dictionaries."""
 
 import copy
-import dataclasses
 import functools
 import itertools
 import typing
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import PrivateAttr, ValidationError, model_validator
@@ -16,6 +15,8 @@ from pretrain.config.data import DataConfig
 from pretrain.config.model import ModelConfig
 from pretrain.config.optim import OptimConfig, ScheduleConfig
 from pretrain.config.options import Groups, Options
+from pretrain.config.origins import Level, Origins, excluded_by
+from pretrain.config.origins import flatten as flatten
 from pretrain.config.run import GuardConfig, LogConfig, ProfileConfig, RunConfig, WandbConfig
 from pretrain.config.section import Section, Texts
 from pretrain.config.slurm import SlurmConfig
@@ -23,13 +24,6 @@ from pretrain.config.training import ParallelConfig, TrainConfig
 from pretrain.errors import UserError, suggest
 from pretrain.plugins.loading import are_loaded
 from pretrain.registry import CHOICES, OPTIONS
-
-
-@dataclasses.dataclass(frozen=True)
-class _Chosen:
-    keys: frozenset[str] = dataclasses.field(
-        default=frozenset(), compare=False
-    )  # equal values make equal configs
 
 
 class Config(Section):
@@ -55,7 +49,7 @@ class Config(Section):
     options: Groups = {}
     """Keys that plugins add, as `options.NAME.KEY`."""
 
-    _chosen: _Chosen = PrivateAttr(_Chosen())
+    _origins: Origins = PrivateAttr(Origins())
 
     @property
     def hashed_plugins(self) -> list[tuple[str, str]]:
@@ -64,9 +58,32 @@ class Config(Section):
         )
 
     @property
-    def chosen_keys(self) -> set[str]:
-        """The keys that the user gave, as against defaults and presets. They outrank `model.init_from`."""
-        return set(self._chosen.keys)
+    def origins(self) -> Origins:
+        return self._origins
+
+    def level_of(self, key: str) -> Level:
+        """Where the value of a key, or the highest-ranking value of a group, came from."""
+        return self._origins.level_of(key)
+
+    def keys_from(self, lowest: Level) -> set[str]:
+        """The keys that were set at this level or above."""
+        return {key for key, level in self._origins.levels.items() if level >= lowest}
+
+    def value_of(self, key: str) -> Any:
+        """The value of a dotted key, as a config file would hold it."""
+        return _lookup(self.model_dump(mode="json", include={key.partition(".")[0]}), key)
+
+    def is_unchosen(self, key: str) -> bool:
+        """Whether the value is a default, or from our presets or a source model, now or when it was saved."""
+        level = self.level_of(key)
+        if level != Level.SAVED:
+            return level < Level.SAVED
+        return self.value_of(key) in (default_of(key), self._origins.unchosen.get(key, default_of(key)))
+
+    def gives_way(self, key: str, to: str) -> bool:
+        """Whether the key `to` may decide this one. A saved key gives way only to one set above it."""
+        is_final = self.level_of(key) == Level.SAVED and self.level_of(to) <= Level.SAVED
+        return not is_final and self.is_unchosen(key)
 
     def check_names(self) -> None:
         for key, registry in CHOICES.items():
@@ -92,20 +109,36 @@ class Config(Section):
         return self
 
     @staticmethod
-    def from_dict(values: Mapping[str, Any], chosen: Iterable[str] | None = None) -> "Config":
-        """`chosen` are its `chosen_keys`: by default, all that `values` has."""
+    def from_dict(values: Mapping[str, Any], origins: Origins | None = None) -> "Config":
+        """Without `origins`, the values are the caller's choices, or a whole config that was saved."""
         try:
             config = Config.model_validate(values)
         except ValidationError as error:
             raise UserError(_explain(error)) from None
-        config._chosen = _Chosen(frozenset(dict(flatten(values)) if chosen is None else chosen))
+        if origins is None:
+            origins = Origins().merged(values, Level.SAVED if is_whole(values) else Level.COMMAND_LINE)
+        config._origins = origins
         return config
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
-    def replace(self, changes: Mapping[str, Any]) -> "Config":
+    def replace(self, changes: Mapping[str, Any], level: Level = Level.COMMAND_LINE) -> "Config":
         """A checked copy with some keys changed: `config.replace({"parallel.tp": 2})`."""
+        cleared = {key: default_of(key) for key in excluded_by(changes, self.model.init_from)}
+        changes = {**cleared, **changes}
+        return self._changed(changes, self._origins.without(list(changes)).merged(changes, level))
+
+    def derive(self, changes: Mapping[str, Any]) -> "Config":
+        """As `replace`, for values that are worked out and not chosen. Each key keeps its origin."""
+        return self._changed(changes, self._origins) if changes else self
+
+    def with_origins(self, origins: Origins) -> "Config":
+        config = self.model_copy()
+        config._origins = origins
+        return config
+
+    def _changed(self, changes: Mapping[str, Any], origins: Origins) -> "Config":
         values: dict[str, Any] = self.to_dict() | ({"plugin_hashes": []} if "plugins" in changes else {})
         for key, value in changes.items():
             *parents, leaf = key.split(".")
@@ -115,15 +148,28 @@ class Config(Section):
                     section[parent] = {}
                 section = section[parent]
             section[leaf] = copy.deepcopy(value)
-        return Config.from_dict(values, self._chosen.keys.union(changes))
+        return Config.from_dict(values, origins)
 
 
-def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
+def is_whole(values: Mapping[str, Any]) -> bool:
+    """Whether the values spell out a whole config, as only a saved or printed one does."""
+    return "plugin_hashes" in values and all(name in values for name in ("model", "optim", "schedule"))
+
+
+def default_of(key: str) -> Any:
+    """None for a key that the defaults lack, such as a source of `data.mix`."""
+    return copy.deepcopy(_lookup(_default_values(), key))
+
+
+@functools.cache
+def _default_values() -> dict[str, Any]:
+    return Config.model_construct().to_dict()
+
+
+def _lookup(values: Any, key: str) -> Any:
+    for name in key.split("."):
+        values = values.get(name) if isinstance(values, Mapping) else None
+    return values
 
 
 def _check_options(prefix: str, groups: dict[str, dict[str, Any]]) -> None:
@@ -189,7 +235,7 @@ def _explain(error: ValidationError, root: type[Section] = Config, prefix: str =
             if problem["type"] == "model_type":
                 wishes = "a group of keys with their values"
             verb = "it should be " if wanted[0].startswith("Input should be ") else ""
-            line = f"{key}={given!r:.80} is not valid: {verb}{wishes}.{_default_of(key, section)}"
+            line = f"{key}={given!r:.80} is not valid: {verb}{wishes}.{_default_hint(key, section)}"
         lines.setdefault(key, line)
     return "\n".join(lines.values())
 
@@ -205,7 +251,7 @@ def _nearest_key(key: str, section: type[Section]) -> str:
     return suggest(key, siblings)
 
 
-def _default_of(key: str, section: type[Section]) -> str:
+def _default_hint(key: str, section: type[Section]) -> str:
     field = section.model_fields.get(key.rpartition(".")[2])
     if field is None or not isinstance(field.default, int | float | str):
         return ""

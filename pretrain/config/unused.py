@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from pretrain.config.changes import covers
 from pretrain.config.model import RopeScaling
+from pretrain.config.origins import Level
 from pretrain.config.schema import Config, flatten
 from pretrain.config.training import LENGTH_KEYS
 
@@ -66,7 +67,8 @@ def _rules(config: Config) -> Iterator[tuple[object, str, list[str]]]:
     is_dense, blocks = reach >= max(data.seq_lens), ["model.sparse_attention.block"]
     yield is_dense, f"top_k + 1 blocks hold {reach:,} keys, so each query sees all before it", blocks
     yield not model.sparse_attention.block, "model.sparse_attention.block is 0", ["model.sparse_attention"]
-    yield not (model.init_from or config.checkpoint.load), "the run starts afresh", ["model.hold_zeros"]
+    has_zeros = model.init_from or config.checkpoint.load or model.zero_outputs
+    yield not has_zeros, "the run starts afresh", ["model.hold_zeros"]
     yield model.init_from, "model.init_from gives the weights", ["model.zero_outputs"]
     yield not model.dropout, "model.dropout is 0", ["model.dropout_start"]
     yield model.nope_every > model.layers, f"model.layers is {model.layers}", ["model.nope_every"]
@@ -84,7 +86,11 @@ def _rules(config: Config) -> Iterator[tuple[object, str, list[str]]]:
     is_idle = config.eval.every and not (is_scored or config.eval.tasks)
     yield is_idle, "there is no data.validation, data.holdout or eval.tasks", ["eval.every"]
     yield not config.eval.every, "eval.every is 0", ["eval.tasks", "eval.tokens"]
-    yield not config.eval.tasks, "eval.tasks is empty", ["eval.num_fewshot", "eval.limit"]
+    yield (
+        not config.eval.tasks,
+        "eval.tasks is empty",
+        ["eval.num_fewshot", "eval.truncate_fewshot", "eval.limit"],
+    )
     yield not config.checkpoint.keep, "checkpoint.keep=0 keeps all", ["checkpoint.keep_every"]
     rolling = ["guard.rewind", "guard.max_rollbacks"]
     yield guard.on_spike != "rollback", f"guard.on_spike is {guard.on_spike}", rolling
@@ -99,22 +105,21 @@ def _rules(config: Config) -> Iterator[tuple[object, str, list[str]]]:
                 yield scaling.rope_type not in rules, reason, [f"model.{section}.{name}"]
 
 
-def _set_keys(config: Config, named: set[str]) -> Iterator[str]:
+def _set_keys(config: Config) -> Iterator[str]:
     defaults = dict(flatten(Config().to_dict()))
     for section in _SCALINGS:
         if getattr(config.model, section):
             defaults |= {f"model.{section}.{k}": v.default for k, v in RopeScaling.model_fields.items()}
-    is_whole = "plugin_hashes" in named  # a run's own config.yaml names every key
     for key, value in flatten(config.to_dict()):
         if key in _IN_PRESETS:
-            yield from [key] if value and key in named and not is_whole else []
+            yield from [key] if value and config.level_of(key) >= Level.FILE else []
         elif value != defaults.get(key):
             yield key
 
 
-def unused_keys(config: Config, named: set[str], steps: int) -> list[str]:
-    """A sentence for each. `named` are the keys that the user gave, and `steps` is the run's length."""
-    keys, reasons = list(_set_keys(config, named)), dict[str, str]()
+def unused_keys(config: Config, steps: int) -> list[str]:
+    """A sentence for each. `steps` is the run's length."""
+    keys, reasons = list(_set_keys(config)), dict[str, str]()
     if config.parallel.auto:  # the layout is not known yet
         keys = [key for key in keys if not covers(["parallel"], key)]
     for applies, reason, names in _rules(config):
@@ -136,12 +141,20 @@ def _command_rules(command: str, config: Config) -> Iterator[tuple[object, str, 
     data, unread = config.data, f"not read by `pretrain {command}`"
     yield data.mix, "data.mix outranks it", ["data.train"]
     yield data.validation, "data.validation outranks it", ["data.holdout"]
-    yield not config.eval.tasks, "eval.tasks is empty", ["eval.num_fewshot", "eval.limit"]
+    yield (
+        not config.eval.tasks,
+        "eval.tasks is empty",
+        ["eval.num_fewshot", "eval.truncate_fewshot", "eval.limit"],
+    )
     is_unscored = command == "eval" and (data.validation or not data.holdout)
     yield is_unscored, "to score other data, give data.validation", ["data.train", "data.mix"]
     yield command != "prune", unread, ["train.objective", "data.unique_tokens"]
     yield command != "prune" and not config.model.moe.experts, unread, ["train.seed"]  # upcycling draws
-    yield command != "eval", unread, ["parallel", "eval.tasks", "eval.num_fewshot", "eval.limit"]
+    yield (
+        command != "eval",
+        unread,
+        ["parallel", "eval.tasks", "eval.num_fewshot", "eval.truncate_fewshot", "eval.limit"],
+    )
     corpus = [f"data.{key}" for key in type(data).model_fields if key not in _OF_GENERATION]
     yield command == "generate", unread, [*corpus, "eval", "train.global_batch"]
     yield True, unread, list(_OF_TRAINING)

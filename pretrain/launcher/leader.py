@@ -24,7 +24,7 @@ LEADER_FIRST_S = 3.0  # torchrun ends all ranks as soon as one exits, and only o
 
 
 @contextmanager
-def checked_by_leader(config: Config, overridden: set[str], size: int) -> Iterator[Job]:
+def checked_by_leader(config: Config, size: int) -> Iterator[Job]:
     from pretrain.comm.briefing import Briefing  # imports torch
 
     briefing = Briefing(config.guard.meeting_seconds)
@@ -33,20 +33,20 @@ def checked_by_leader(config: Config, overridden: set[str], size: int) -> Iterat
             job = _follow(briefing, config)
             stack.enter_context(logging_to(RunDirectory(job.config.run.dir).log_file))
         else:
-            job = stack.enter_context(_lead(briefing, config, overridden, size))
+            job = stack.enter_context(_lead(briefing, config, size))
         if not environment.serves_store():
             del briefing  # and its socket
         yield job
 
 
 @contextmanager
-def _lead(briefing: "Briefing", config: Config, overridden: set[str], size: int) -> Iterator[Job]:
+def _lead(briefing: "Briefing", config: Config, size: int) -> Iterator[Job]:
     def ask_for_help(resolved: Config, tokenizer: Tokenizer) -> None:
         briefing.tell(tokenize=str(handover.offer_work(resolved, tokenizer)))
 
     with ExitStack() as stack:
         try:
-            job = stack.enter_context(preflight(config, overridden, size, ask_for_help))
+            job = stack.enter_context(preflight(config, size, ask_for_help))
         except BaseException as error:
             briefing.tell(refused=f"{error!s:.2000}", is_mistake=isinstance(error, UserError))
             briefing.leave()

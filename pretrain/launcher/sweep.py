@@ -25,8 +25,7 @@ from pretrain.run.directory import RunDirectory
 from pretrain.run.preflight import review
 from pretrain.run.signals import Signals, handled_by
 
-Job = tuple[Config, set[str]]  # and the keys in it that the user chose
-Chain = Sequence[Job]  # each job branches from the one before it
+Chain = Sequence[Config]  # each job branches from the one before it
 LIBRARIES_BYTES = 2**29  # what torch takes in each process
 
 
@@ -39,7 +38,7 @@ def run_sweep(chains: Sequence[Chain], nproc: int | None, most: int | None = Non
         raise UserError(f"--jobs {most} is not a count of jobs. For one at a time, use --jobs 1.")
     size = local.world_size(nproc)
     local.follow_launcher()
-    configs = [review(reloaded(chain[0][0]), chain[0][1], size).config for chain in chains]
+    configs = [review(reloaded(chain[0]), size).config for chain in chains]
     slots = _slots(configs, size, most)
     if len(slots) > 1:
         log.info("Running %d jobs at a time. --jobs N sets another count.", len(slots))
@@ -48,10 +47,10 @@ def run_sweep(chains: Sequence[Chain], nproc: int | None, most: int | None = Non
     launching = size > 1 or len({tuple(config.plugin_hashes) for config in configs}) > 1
     failures = []
     for number, chain in enumerate(chains, 1):
-        log.info("Job %d of %d: %s", number, len(chains), chain[-1][0].run.dir)
+        log.info("Job %d of %d: %s", number, len(chains), chain[-1].run.dir)
         signals = Signals()
         if not _run_chain(chain, size, launching, signals):
-            failures.append(chain[-1][0].run.dir)
+            failures.append(chain[-1].run.dir)
         if signals.stop:
             break
     return failures
@@ -59,11 +58,11 @@ def run_sweep(chains: Sequence[Chain], nproc: int | None, most: int | None = Non
 
 def _run_chain(chain: Chain, size: int, launching: bool, signals: Signals) -> bool:
     """Whether no job failed."""
-    for config, overridden in chain:
+    for config in chain:
         if JOB_NAME in os.environ:
             os.environ[JOB_NAME] = Path(config.run.dir).name
         try:
-            run_job(reloaded(config), overridden, size, launching, signals)
+            run_job(reloaded(config), size, launching, signals)
         except Failure as failure:
             if isinstance(failure, UserError):
                 raise
@@ -131,7 +130,7 @@ def _side_by_side(chains: Sequence[Chain], size: int, slots: list[dict[str, str]
         while running or (waiting and not signals.stop and not is_refused):
             if slots and waiting and not signals.stop and not is_refused:
                 chain, slot = waiting.pop(0), slots.pop(0)
-                folder = chain[-1][0].run.dir
+                folder = chain[-1].run.dir
                 log.info("Job %d of %d: %s", len(chains) - len(waiting), len(chains), folder)
                 process: BaseProcess = multiprocessing.get_context("spawn").Process(
                     target=_work, args=(chain, size, consent.get().trusted)

@@ -32,12 +32,12 @@ def as_own_rank(path: Path, stop_at: int | None = None) -> None:
         _train(after_preflight(directory, stop_at), signals)
 
 
-def run_job(config: Config, overridden: set[str], size: int, launching: bool, signals: Signals) -> None:
+def run_job(config: Config, size: int, launching: bool, signals: Signals) -> None:
     if launching:
         refuse_unlisted(config)
     with ExitStack() as stack:
         check = checked_by_leader if launched_size() > 1 else preflight
-        job = stack.enter_context(check(config, overridden, size))
+        job = stack.enter_context(check(config, size))
         stack.enter_context(signals.caught())
         try:
             _launch(job, size, signals) if launching else _train_until_it_fits(job, size, signals)

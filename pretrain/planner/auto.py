@@ -1,6 +1,7 @@
 """Which keys `parallel.auto` and `train.micro_batch=auto` leave to the search."""
 
 from pretrain.config import Config
+from pretrain.config.origins import Level
 from pretrain.errors import UserError, suggest
 from pretrain.planner.search import AXES, CHOICES, value_of
 
@@ -16,8 +17,8 @@ def fixed_keys(config: Config) -> set[str]:
     return set(LAYOUT_KEYS) - free_keys(config)
 
 
-def with_kept_keys(config: Config, named: set[str]) -> Config:
-    """Add the keys that the user `named` to `parallel.keep`, and clear the others' values.
+def with_kept_keys(config: Config) -> Config:
+    """Add the keys that the user named to `parallel.keep`, and clear the others' values.
 
     Cleared, the layout works on any count of ranks on which some layout with the kept keys does.
     """
@@ -30,15 +31,11 @@ def with_kept_keys(config: Config, named: set[str]) -> Config:
     defaults = Config()
 
     def is_kept(key: str) -> bool:
-        value = value_of(config, key)
-        # A run's own config.yaml names every key, and `parallel={tp:2}` only its group.
-        in_bulk = named & {"plugin_hashes", key.partition(".")[0]}
-        is_set = value != value_of(defaults, key) if in_bulk else False
-        is_named = key in named and "plugin_hashes" not in named
-        return value != "auto" and (is_set or is_named or key in config.parallel.keep)
+        is_named = config.level_of(key) >= Level.FILE
+        return value_of(config, key) != "auto" and (is_named or key in config.parallel.keep)
 
     kept = [key for key in LAYOUT_KEYS if is_kept(key)]
     cleared = {key: value_of(defaults, key) for key in LAYOUT_KEYS} | {"train.micro_batch": "auto"}
-    return config.replace(
+    return config.derive(
         {key: cleared[key] for key in LAYOUT_KEYS if key not in kept} | {"parallel.keep": kept}
     )

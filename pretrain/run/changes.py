@@ -8,6 +8,7 @@ from pretrain.arch.model import model_specs
 from pretrain.arch.state import state_specs
 from pretrain.arch.traits import MULTIPLIERS, differing_traits
 from pretrain.checkpoint.manifest import Manifest
+from pretrain.checkpoint.source import as_arguments, contradictions
 from pretrain.config import Config
 from pretrain.config.changes import Changes, changes, covers, describe, validation_changes
 from pretrain.config.schema import all_keys
@@ -71,7 +72,7 @@ def check_changes(old: Config, new: Config, step: int, tokens: int = 0, flops: i
     """Refuse a config that would not be the same run, unless `run.allow_change` says so."""
     found = changes(old, new)
     before, after = totals = total_steps(old, step, tokens, flops), total_steps(new, step, tokens, flops)
-    if _shapes(old) != _shapes(new) or "data.tokenizer" in found:
+    if _shapes(old) != _shapes(new) or contradictions(new.model, old.model) or "data.tokenizer" in found:
         raise _refusal(new, step, describe(found), "Its weights and optimizer state cannot take this change.")
     if after < step:
         raise UserError(
@@ -132,6 +133,11 @@ def check_branch(source: Manifest, config: Config) -> None:
         raise UserError(
             f"{where} holds a model of another shape:\n  " + "\n  ".join(lines) + "\n"
             "Give the checkpoint's values, or take its shape and weights with model.init_from."
+        )
+    if fixed := contradictions(config.model, source.config.model):  # as other heads of the same total width
+        raise UserError(
+            f"{as_arguments(config.model, fixed)} contradicts the weights of {where}. "
+            f"Leave it out, or use {as_arguments(source.config.model, fixed)}"
         )
     if set(differing_traits(source.config.model, config.model)) & set(MULTIPLIERS):
         own = " ".join(f"model.{key}={json.dumps(getattr(source.config.model, key))}" for key in MULTIPLIERS)

@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pretrain.checkpoint.catalog import find_checkpoint, first_to_resume, newest_first
-from pretrain.checkpoint.manifest import MANIFEST, read_complete, read_manifest, tokenizer_dir
-from pretrain.checkpoint.source import fetch_weights, resolve_init_from, say_if_not_exportable
+from pretrain.checkpoint.manifest import MANIFEST, Manifest
+from pretrain.checkpoint.source import fetch_weights, say_if_not_exportable
 from pretrain.comm.environment import launched_rank
 from pretrain.config import Config
 from pretrain.config.changes import changes
+from pretrain.config.defaults import say_if_rate_is_default, stuck_weights
 from pretrain.config.unused import unused_keys
 from pretrain.console import log
 from pretrain.data import handover
@@ -31,6 +31,7 @@ from pretrain.run import changes as rules
 from pretrain.run import lock
 from pretrain.run.directory import RunDirectory
 from pretrain.run.history import History, Progress, changed_files
+from pretrain.run.inherit import Inherited, inherit
 from pretrain.run.log_file import logging_to
 from pretrain.run.resolve import with_absolute_paths, with_tokenizer
 from pretrain.run.start import Start, check_checkpoints, decide_start
@@ -54,9 +55,11 @@ class Review:
     def total_steps(self) -> int:
         return self.progress.total_steps(self.config)
 
-    def warn(self, overridden: set[str]) -> None:
-        for warning in (*unused_keys(self.config, overridden, self.total_steps), *self.warnings):
+    def warn(self) -> None:
+        for warning in (*unused_keys(self.config, self.total_steps), *self.warnings):
             log.warning("%s", warning)
+        if self.start.kind != "resume":
+            say_if_rate_is_default(self.config)
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Job:
 
 
 @retried
-def review(config: Config, overridden: set[str], world_size: int) -> Review:
+def review(config: Config, world_size: int) -> Review:
     """Resolve a config, and refuse it if it cannot run in its run.dir. Writes nothing there."""
     rules.check_allowed_keys(config)
     rules.check_limits(config)
@@ -81,13 +84,13 @@ def review(config: Config, overridden: set[str], world_size: int) -> Review:
     _check_folder(directory)
     recorded = directory.history()
     check_checkpoints(directory, recorded)
-    return _review_start(config, overridden, world_size, recorded)
+    return _review_start(config, world_size, recorded)
 
 
 @retried
-def prepare(config: Config, overridden: set[str], world_size: int, ask: AskForHelp | None = None) -> Job:
+def prepare(config: Config, world_size: int, ask: AskForHelp | None = None) -> Job:
     """Review, then tokenize and download whatever is lacking."""
-    found = review(config, overridden, world_size)
+    found = review(config, world_size)
     corpus = open_corpus(found.config, found.tokenizer, ask_for_help=ask)
     start, history = found.start, found.history
     if start.kind == "resume" and history:
@@ -98,7 +101,7 @@ def prepare(config: Config, overridden: set[str], world_size: int, ask: AskForHe
         fetch_weights(start.source)
     elif history and start.source == history.source and not _begins_alike(history, found.config, corpus):
         # This job drops the history, and with it the checkpoint that an earlier branch took.
-        found = _review_start(with_absolute_paths(config), overridden, world_size, None)
+        found = _review_start(with_absolute_paths(config), world_size, None)
         corpus = open_corpus(found.config, found.tokenizer)
     rules.check_stages(found.config, corpus)
     origin = found.origin
@@ -107,14 +110,12 @@ def prepare(config: Config, overridden: set[str], world_size: int, ask: AskForHe
         origin = Origin(origin.step, earlier.place_after(progress, found.config, corpus).cursors)
     log.info("%s", corpus.describe(found.config, found.total_steps, origin))
     say_if_not_exportable(found.config.model.at_step(found.total_steps))
-    found.warn(overridden)
+    found.warn()
     return Job(found.config, found.tokenizer, corpus, found.start, total_steps=found.total_steps)
 
 
 @contextmanager
-def preflight(
-    config: Config, overridden: set[str], world_size: int, ask: AskForHelp | None = None
-) -> Iterator[Job]:
+def preflight(config: Config, world_size: int, ask: AskForHelp | None = None) -> Iterator[Job]:
     """Hold the run directory for one job, with the accepted config and tokenizer in it."""
     directory, began = RunDirectory(config.run.dir), time.time()
     _check_folder(directory)
@@ -130,7 +131,7 @@ def preflight(
             ) from None
         stack.enter_context(logging_to(directory.log_file))
         try:
-            job = prepare(config, overridden, world_size, ask)
+            job = prepare(config, world_size, ask)
         except BaseException:
             if is_new and not directory.is_lost():  # a refused command leaves nothing behind
                 with suppress(OSError):
@@ -197,17 +198,17 @@ def _check_folder(directory: RunDirectory) -> None:
                 )
 
 
-def _review_start(config: Config, overridden: set[str], world_size: int, recorded: History | None) -> Review:
-    config = with_kept_keys(config, overridden)
+def _review_start(config: Config, world_size: int, recorded: History | None) -> Review:
     start = decide_start(config, recorded)
-    if start.kind == "resume":
-        found = _resuming(start, config, overridden, recorded)
-    elif start.kind == "branch":
-        found = _branching(start, config, overridden, recorded)
+    inherited = inherit(with_kept_keys(config), start, recorded)
+    check_layout(inherited.config, world_size)  # a tokenizer may take a while to train
+    config, tokenizer = with_tokenizer(inherited.config, inherited.tokenizer_dir)
+    if not inherited.manifest:
+        found = Review(config, tokenizer, start, Origin(1, {}), recorded)
+    elif start.kind == "resume":
+        found = _resuming(start, config, tokenizer, inherited.manifest, recorded)
     else:
-        config = resolve_init_from(config, overridden)
-        check_layout(config, world_size)  # a tokenizer may take a while to train
-        found = Review(*with_tokenizer(config), start, Origin(1, {}), recorded)
+        found = _branching(start, config, tokenizer, inherited, recorded)
     check_layout(found.config, world_size)
     check_tasks(config.eval.tasks, world_size, config.eval.num_fewshot)
     if start.kind != "resume":  # a run under way is not stopped; its metrics count the prompts that are cut
@@ -216,57 +217,30 @@ def _review_start(config: Config, overridden: set[str], world_size: int, recorde
     return found
 
 
-def _resuming(start: Start, config: Config, overridden: set[str], recorded: History | None) -> Review:
-    """A run's own checkpoint takes the place of whatever the run began from, which may be gone by now."""
-    # Quietly: the ranks report damage, once they have read every byte.
-    path, manifest = first_to_resume(newest_first(start.source), read_complete, quiet=True)
-    history = History.of(manifest, recorded)
-    before = history.segments[-1].settings
-    began = {"checkpoint.load": before.checkpoint.load, "model.init_from": before.model.init_from}
-    for key, given in zip(began, (config.checkpoint.load, config.model.init_from), strict=True):
-        if given and not str(began[key]).endswith(str(Path(given))):
-            log.warning(
-                "%s=%s is not used: %s outranks it. For a new run, choose another run.dir.", key, given, path
-            )
-    config, tokenizer = _resolved_by(path, before, config, overridden)
-    config = config.replace(began | {"checkpoint.reset": before.checkpoint.reset})
-    progress = Progress.of(manifest)
-    rules.check_changes(before, config, progress.step, progress.tokens, progress.flops)
+def _resuming(
+    start: Start, config: Config, tokenizer: Tokenizer, manifest: Manifest, recorded: History | None
+) -> Review:
+    history, progress = History.of(manifest, recorded), Progress.of(manifest)
+    rules.check_changes(history.segments[-1].settings, config, progress.step, progress.tokens, progress.flops)
     origin = Origin(progress.step + 1, history.cursors_after(progress))
-    warnings = tuple(rules.surprises(manifest.config, config, progress))
+    warnings = (*rules.surprises(manifest.config, config, progress), *stuck_weights(config))
     return Review(config, tokenizer, start, origin, history, progress, (history, progress), warnings)
 
 
-def _branching(start: Start, config: Config, overridden: set[str], recorded: History | None) -> Review:
-    try:
-        path = find_checkpoint(start.source)
-    except UserError as error:
-        raise UserError(f"checkpoint.load: {error}") from None
-    manifest = read_manifest(path)
-    config, tokenizer = _resolved_by(path, manifest.config, config, overridden)
+def _branching(
+    start: Start, config: Config, tokenizer: Tokenizer, inherited: Inherited, recorded: History | None
+) -> Review:
+    manifest = inherited.manifest
+    assert manifest
     rules.check_branch(manifest, config)
     progress = Progress.of(manifest).reset(config.checkpoint.reset)
     origin = Origin(progress.step + 1, progress.cursors)
     past = None if "data" in config.checkpoint.reset else (History.of(manifest), Progress.of(manifest))
-    warnings = tuple(rules.surprises(manifest.config, config, progress))
+    parent = manifest.config
+    if inherited.has_same_ids:  # a copy of its tokenizer gives the same validation tokens
+        parent = parent.derive({"data.tokenizer": config.data.tokenizer})
+    warnings = tuple(rules.surprises(parent, config, progress))
     return Review(config, tokenizer, start, origin, recorded, progress, past, warnings)
-
-
-def _resolved_by(
-    checkpoint: Path, before: Config, config: Config, overridden: set[str]
-) -> tuple[Config, Tokenizer]:
-    """The checkpoint stands in for `init_from`, and for the tokenizer: `bpe:N` on other data would differ."""
-    if before.model.hold_zeros and "model.hold_zeros" not in overridden:
-        config = config.replace({"model.hold_zeros": True})
-    if source := config.model.init_from:
-        named = config.data.tokenizer if "data.tokenizer" in overridden else None
-        config = resolve_init_from(config.replace({"model.init_from": str(checkpoint)}), overridden)
-        config = config.replace({"model.init_from": source, "data.tokenizer": named})
-    if config.data.tokenizer not in (None, before.data.tokenizer):
-        return with_tokenizer(config)
-    return with_tokenizer(
-        config.replace({"data.tokenizer": before.data.tokenizer}), tokenizer_dir(checkpoint)
-    )
 
 
 @retried

@@ -2,16 +2,17 @@
 
 from pathlib import Path
 
-from pretrain.checkpoint.source import resolve_init_from
 from pretrain.config import Config
 from pretrain.data.corpus import absolute_paths
 from pretrain.data.tokenizer import Tokenizer, check_rows, open_tokenizer
 from pretrain.errors import UserError
 from pretrain.evaluate.tasks import is_task_file
+from pretrain.run.inherit import inherit_without_run
 
 
-def resolve(config: Config, overridden: set[str]) -> tuple[Config, Tokenizer]:
-    return with_tokenizer(with_absolute_paths(resolve_init_from(config, overridden)))
+def resolve(config: Config) -> tuple[Config, Tokenizer]:
+    inherited = inherit_without_run(config)
+    return with_tokenizer(with_absolute_paths(inherited.config), inherited.tokenizer_dir)
 
 
 def with_absolute_paths(config: Config) -> Config:
@@ -20,13 +21,17 @@ def with_absolute_paths(config: Config) -> Config:
     def absolute(name: str | None) -> str | None:
         return str(Path(name).expanduser().absolute()) if name and Path(name).expanduser().exists() else name
 
-    return absolute_paths(config).replace(
-        {
-            "run.dir": str(Path(config.run.dir).expanduser().absolute()),
-            "model.init_from": absolute(config.model.init_from),
-            "checkpoint.load": absolute(config.checkpoint.load),
-            "eval.tasks": [absolute(task) if is_task_file(task) else task for task in config.eval.tasks],
-        }
+    return (
+        absolute_paths(config)
+        .with_origins(config.origins)
+        .derive(
+            {
+                "run.dir": str(Path(config.run.dir).expanduser().absolute()),
+                "model.init_from": absolute(config.model.init_from),
+                "checkpoint.load": absolute(config.checkpoint.load),
+                "eval.tasks": [absolute(task) if is_task_file(task) else task for task in config.eval.tasks],
+            }
+        )
     )
 
 
@@ -43,6 +48,6 @@ def with_tokenizer(config: Config, saved: Path | None = None) -> tuple[Config, T
             f"model.vocab_size={size} is smaller than the {tokenizer.vocab_size} ids of "
             f"data.tokenizer={config.data.tokenizer} and the {extra} that train.objective adds. {advice}"
         )
-    config = config.replace({"model.vocab_size": size})
+    config = config.derive({"model.vocab_size": size})
     check_rows(config, tokenizer)
     return config, tokenizer

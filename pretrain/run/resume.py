@@ -18,7 +18,7 @@ def saved_config(path: Path, new_dir: str | None) -> Config:
             raise UserError(f"{path} is a checkpoint, and its run needs a directory. Add run.dir=runs/NAME.")
         config = read_manifest(path).config
     elif list_checkpoints(path) and not directory.config_file.exists():
-        config = read_manifest(find_checkpoint(path)).config.replace({"run.dir": str(path.absolute())})
+        config = read_manifest(find_checkpoint(path)).config.derive({"run.dir": str(path.absolute())})
     else:
         config = directory.config()
     if new_dir and Path(new_dir).expanduser().resolve() != path.resolve():

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from pretrain.config import Config
+from pretrain.config.origins import Level
 from pretrain.config.private import COMMAND_KEYS
 from pretrain.errors import UserError
 from pretrain.plugins.trust import consent
@@ -32,7 +33,7 @@ def mark_stored_commands(config: Config) -> None:
 def _foreign_command(config: Config) -> tuple[Path, str] | None:
     """A command key whose value comes only from a foreign config.yaml, and that file."""
     inherited = [name for name in COMMAND_KEYS if getattr(config.slurm, name)]
-    inherited = [name for name in inherited if f"slurm.{name}" not in config.chosen_keys]
+    inherited = [name for name in inherited if config.level_of(f"slurm.{name}") < Level.FILE]
     if not inherited:
         return None
     for folder in filter(None, (config.run.dir, config.checkpoint.load)):

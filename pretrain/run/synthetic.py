@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from pretrain.checkpoint.source import resolve_init_from
 from pretrain.config import Config
 from pretrain.config.data import BYTE_VOCABULARY
 from pretrain.data.batch import Batch
@@ -10,13 +9,14 @@ from pretrain.data.length import global_batch, sequence_length
 from pretrain.data.objectives import with_objective
 from pretrain.data.tokenizer import load_tokenizer
 from pretrain.errors import UserError
+from pretrain.run.inherit import inherit_without_run
 
 DOCUMENTS_PER_SEQUENCE = 4
 
 
-def without_data(config: Config, overridden: set[str]) -> Config:
+def without_data(config: Config) -> Config:
     """The config with its model's shape resolved, reading no corpus and training no tokenizer."""
-    config = resolve_init_from(config, overridden)
+    config = inherit_without_run(config).config
     name = config.data.tokenizer
     if config.model.vocab_size:
         return config
@@ -28,7 +28,7 @@ def without_data(config: Config, overridden: set[str]) -> Config:
         size = BYTE_VOCABULARY
     else:
         size = int(name.removeprefix("bpe:")) if name.startswith("bpe:") else load_tokenizer(name).vocab_size
-    return config.replace({"model.vocab_size": size + config.train.objective.extra_ids})
+    return config.derive({"model.vocab_size": size + config.train.objective.extra_ids})
 
 
 def random_batch(config: Config, step: int, rows: range) -> Batch:

@@ -54,6 +54,8 @@ def rungs(base: Config, dim: int, layers: int, budgets: Sequence[float]) -> list
             continue
         changes = {
             "run.dir": str(Path(base.run.dir, name)),
+            # With other budgets, a run may have begun from another checkpoint on the same trajectory.
+            "run.allow_change": [*base.run.allow_change, "checkpoint.load"],
             "schedule.warmup": warmup,
             "checkpoint.every": stable,
             "checkpoint.keep_every": stable if config.checkpoint.keep else 0,

@@ -98,7 +98,7 @@ def test_an_edited_plugin_trains_as_in_a_new_process(place, monkeypatch):
     helper, user = place.folder / "helper.py", place.folder / "user.py"
     write_plugin(user, "import pretrain, helper\npretrain.register_activation('mine')(helper.product)")
     launches = []
-    monkeypatch.setattr(training, "run_job", lambda *given: launches.append(given[3]))
+    monkeypatch.setattr(training, "run_job", lambda *given: launches.append(given[2]))
     monkeypatch.setattr("pretrain.api.training.read_run", lambda path: None)
     for factor in 2, 3:
         write_plugin(helper, f"def product(gate, up):\n    return {factor} * gate * up")

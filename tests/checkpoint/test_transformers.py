@@ -27,7 +27,7 @@ from pretrain.registry import ATTENTIONS, BLOCKS, OPTIONS
 from pretrain.sharding.boxes import Box
 from tests.support import pretrained
 from tests.support.checkpoints import command, engine_of, losses_on, refusal, saved
-from tests.support.configs import small_config
+from tests.support.configs import as_preset, small_config
 from tests.support.pretrained import FAMILIES, VARIANTS, reopened, tiny_model
 from tests.support.ranks import run_ranks
 
@@ -324,14 +324,14 @@ def test_init_from_gives_the_shape_and_keeps_what_may_be_overridden(tmp_path):
 
     def resolved(**changes):
         start = {"model": {"init_from": str(path), "dim": 64, "qk_norm": True}}
-        return resolve_init_from(small_config(**start, **changes), set(changes))
+        return resolve_init_from(as_preset(**start).replace(changes))
 
     assert traits(resolved().model) == traits(source.model) and resolved().model.dropout == 0
     assert resolved().data.tokenizer == str(path / "tokenizer")
     changed = resolved(**{"model.rope_theta": 9.0, "model.layers": 3, "data.tokenizer": "bytes"})
     assert (changed.model.rope_theta, changed.data.tokenizer) == (9.0, "bytes")
     with pytest.raises(UserError, match=r"model\.dim=64"):  # as after `model=NAME`
-        resolve_init_from(small_config(model={"init_from": str(path), "dim": 64}), {"model"})
+        resolve_init_from(small_config(model={"init_from": str(path), "dim": 64}))
     with pytest.raises(UserError, match=r"model.layers=2 contradicts .* use model.layers=3"):
         resolved(**{"model.layers": 2})
     with pytest.raises(UserError, match=r"use model\.moe\.ffn_dim=37"):
@@ -342,9 +342,9 @@ def test_init_from_neither_drops_nor_adds_a_method_unasked(tmp_path):
     plain, taped = saved(tmp_path / "a", small_config()), {"model.tape.entries": 64, "model.tape.reads": 4}
     for key, value in ("model.share_layers", True), ("model.tape.entries", 64):  # as in an experiment's file
         with pytest.raises(UserError, match=f"{key}={value} contradicts"):
-            resolve_init_from(small_config(**{"model.init_from": str(plain), key: value}), set())
+            resolve_init_from(as_preset(**{"model.init_from": str(plain), key: value}))
     start = {"model.init_from": str(saved(tmp_path / "b", small_config(**taped))), "model.tape.threshold": 3}
-    tape = resolve_init_from(small_config(**start), set(start)).model.tape
+    tape = resolve_init_from(as_preset().replace(start)).model.tape
     assert (tape.entries, tape.reads, tape.threshold) == (64, 4, 3)
 
 
@@ -484,8 +484,8 @@ def test_init_from_takes_the_kinds_of_layer_and_their_options(tmp_path, monkeypa
         stored = small_config(**source)
         reader = SimpleNamespace(config=stored, trained_config=stored, tokenizer=None)
         monkeypatch.setattr("pretrain.checkpoint.source.open_source", lambda _: reader)
-        config = small_config(**{"model.init_from": str(tmp_path)}, **in_files).replace(given)
-        return resolve_init_from(config, set(given)).model
+        config = as_preset(**{"model.init_from": str(tmp_path)}, **in_files).replace(given)
+        return resolve_init_from(config).model
 
     assert traits(resolved(special, {})) == traits(small_config(**special).model)
     assert traits(resolved({}, special)) == traits(small_config().model)

@@ -82,7 +82,7 @@ def test_a_rank_that_finds_other_data_than_its_leader_refuses_it(tmp_path, key):
     for path in files.values():
         np.save(path, np.arange(200, dtype="u2"))
     config = data_config(tmp_path, **files, **{"run.dir": tmp_path / "run", "train.global_batch": 2})
-    with preflight(config, set(), 2) as job:
+    with preflight(config, 2) as job:
         files[key].touch()
         assert (
             after_preflight(RunDirectory(config.run.dir), None).corpus.fingerprint == job.corpus.fingerprint

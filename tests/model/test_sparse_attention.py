@@ -20,7 +20,7 @@ from pretrain.model.cache import KeyValueCache
 from pretrain.verify.shrink import shrink
 from tests.model.test_parts import MLA, started, whole_model
 from tests.support.checkpoints import command, refusal, saved
-from tests.support.configs import random_batch, slow_but, small_config
+from tests.support.configs import as_preset, random_batch, slow_but, small_config
 from tests.support.layouts import assert_trains_as_one_process, layout
 
 CPU = torch.device("cpu")
@@ -157,7 +157,7 @@ def test_mistakes_are_named():
     with pytest.raises(UserError, match=r"model\.window gives one to all"):
         small_config(**sparse() | {"model.window": 4})
     for keys, key in (sparse(0, 1), "top_k"), (sparse(start=9), "start"):
-        assert any(f"{key} has no effect" in line for line in unused_keys(small_config(**keys), set(), 5))
+        assert any(f"{key} has no effect" in line for line in unused_keys(small_config(**keys), 5))
 
 
 def test_a_checkpoint_has_the_attention_of_its_step(tmp_path, capsys):
@@ -171,5 +171,5 @@ def test_a_checkpoint_has_the_attention_of_its_step(tmp_path, capsys):
             assert "model.sparse_attention.block=3" in refusal(capsys, *words)
         else:
             assert command(capsys, *words)["architecture"] == "LlamaForCausalLM"
-    begun = resolve_init_from(small_config(**sparse(5) | {"model.init_from": str(path)}), set())
+    begun = resolve_init_from(as_preset(**sparse(5) | {"model.init_from": str(path)}))
     assert begun.model.sparse_attention.block == 5

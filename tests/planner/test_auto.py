@@ -58,7 +58,7 @@ def test_fit_chooses_the_micro_batch_alone(place):
 def test_which_keys_are_kept(tmp_path):
     def kept(*words, base=None):
         config = compose_config(words, str(tmp_path), base)
-        return with_kept_keys(config, config.chosen_keys)
+        return with_kept_keys(config)
 
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\nparallel: {auto: true, tp: 1}\n")
@@ -147,7 +147,7 @@ def test_gpus_get_the_layout_that_plan_gives_for_them(monkeypatch, gpu, name, gi
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     world = SimpleNamespace(rank=0, size=16, local_size=8, device=torch.device("cuda"), host=Group())
     config = compose_config(words)
-    chosen = with_layout(with_kept_keys(config, config.chosen_keys), world)
+    chosen = with_layout(with_kept_keys(config), world)
     figures = (f"--device={name}", f"--memory={gibibytes}", "--tflops=989")
     planned = json.loads(call("plan", "--json", "--world-size=16", *figures, *words).stdout)["layouts"][0]
     wanted = compose_config([*words, *planned["overrides"]])

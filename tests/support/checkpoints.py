@@ -116,7 +116,7 @@ def inspected(capsys, ckpt):
 
 def engine_of(source, world=None, **changes):
     config = starting_config(str(source), open_source(str(source))).replace(changes)
-    return loaded_engine(resolve_init_from(config, set(changes)), world or World.alone())
+    return loaded_engine(resolve_init_from(config), world or World.alone())
 
 
 def losses_on(world, source, tokens, changes):

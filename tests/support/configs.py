@@ -3,9 +3,10 @@
 import pytest
 
 from pretrain.config import Config
+from pretrain.config.origins import Level, Origins
 from pretrain.run.synthetic import random_batch
 
-__all__ = ["random_batch", "slow_but", "small_config"]
+__all__ = ["as_preset", "random_batch", "slow_but", "small_config"]
 
 SMALL = {
     "model": {
@@ -25,6 +26,12 @@ SMALL = {
 
 def small_config(**changes):
     return Config.from_dict(SMALL).replace(changes)
+
+
+def as_preset(**changes):
+    """`small_config`, as if one of our presets had set every key."""
+    config = small_config(**changes)
+    return config.with_origins(Origins(dict.fromkeys(config.origins.levels, Level.PRESET)))
 
 
 def slow_but(names, *quick):

@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from pretrain.cli.compose import compose_config, overridden_keys
+from pretrain.cli.compose import compose_config
 from pretrain.config import Config
 from pretrain.config.unused import unused_keys
 from pretrain.data.corpus import open_corpus
@@ -236,7 +236,7 @@ def test_the_longest_durations_work(place):
 )
 def test_a_key_without_effect_is_named(words, unused):
     words = ["+experiment=micro", *words.split()]
-    found = unused_keys(compose_config(words), overridden_keys(words), 400)
+    found = unused_keys(compose_config(words), 400)
     assert {line.split()[0] for line in found} == set(unused.split())
 
 

@@ -13,7 +13,7 @@ from pretrain.errors import UserError
 from pretrain.optim.schedules import learning_rate
 from tests.support import plain
 from tests.support.checkpoints import command, saved
-from tests.support.configs import random_batch, slow_but, small_config
+from tests.support.configs import as_preset, random_batch, slow_but, small_config
 from tests.support.pretrained import reopened
 from tests.support.runs import Workplace, call, told_once
 
@@ -156,10 +156,10 @@ def test_a_run_logs_its_groups_resumes_and_hands_its_multipliers_on(tmp_path):
 
 
 def test_a_model_without_multipliers_cannot_be_given_any(tmp_path):
-    config = small_config(**{"model.init_from": str(saved(tmp_path, small_config())), "model.base_dim": 6})
-    assert resolve_init_from(config, set()).model.base_dim is None
+    config = as_preset(**{"model.init_from": str(saved(tmp_path, small_config())), "model.base_dim": 6})
+    assert resolve_init_from(config).model.base_dim is None
     with pytest.raises(UserError, match=r"model\.base_dim=6 contradicts"):
-        resolve_init_from(config, {"model.base_dim"})
+        resolve_init_from(config.replace({"model.base_dim": 6}))
 
 
 GEMMA = {

@@ -37,14 +37,14 @@ _OTHERWISE = (
 )
 
 
-def check(config: Config, overridden: set[str]) -> Config:
+def check(config: Config) -> Config:
     """The resolved config, if it can run on every count of nodes that it may get."""
     refuse_if_taken(RunDirectory(config.run.dir))
     check_stored_commands(config)
     config = reloaded(config)
     counts, ranks = config.slurm.node_counts, config.slurm.ranks
-    found = review(config, overridden, counts[-1] * ranks)
-    found.warn(overridden)
+    found = review(config, counts[-1] * ranks)
+    found.warn()
     config = found.config
     refuse_unlisted(config)
     for nodes in reversed(counts):
