@@ -3,19 +3,22 @@
 import difflib
 import glob
 import os
-from collections.abc import Set
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pretrain.config.data import Paths
 from pretrain.config.section import as_list
 from pretrain.data import hub
 from pretrain.data.builtin import builtin_file
 from pretrain.data.cache import Cache, digest, reading
-from pretrain.data.folders import TOKEN_SUFFIXES, Selection, choose, is_index, walk
-from pretrain.data.readers import format_of, suffix_of
-from pretrain.data.readers.chunks import is_litdata
+from pretrain.data.folders import choose, is_index, walk
+from pretrain.data.readers import PLAIN, format_of, suffix_of
 from pretrain.data.readers.opening import TextFile
+from pretrain.data.selection import Selection
+from pretrain.data.side_arrays import TOKEN_SUFFIXES, holds_tokens
+from pretrain.data.splits import keep_own_split
 from pretrain.errors import UserError
 
 
@@ -23,12 +26,11 @@ from pretrain.errors import UserError
 class DataFile:
     name: str  # a path, a hub URL or a built-in name
     path: Path | None  # None on the hub
+    card_keys: Mapping[str, Any] = field(default_factory=dict, compare=False)  # how its data set reads it
 
     @property
     def holds_tokens(self) -> bool:
-        return (
-            self.path is not None and self.path.suffix.lower() in TOKEN_SUFFIXES and not is_litdata(self.name)
-        )
+        return self.path is not None and holds_tokens(self.path)
 
     def local(self) -> Path:
         return self.path or hub.download(self.name)
@@ -57,36 +59,52 @@ def _is_hub_name(entry: str) -> bool:
     )
 
 
-def find_files(
-    paths: Paths,
-    key: str,
-    cache: Cache,
-    split: str = "train",
-    avoid: Set[Path] = frozenset(),
-    selection: Selection | None = None,
-) -> list[DataFile]:
-    """`key` is for messages, and `split` picks from a data set that has several.
-
-    Folders and globs leave out the resolved paths in `avoid`, unless they hold nothing else.
-    `selection` learns what else they leave out.
-    """
-    record = selection or Selection(cache)
-
-    def expand(entry: str, place: str) -> list[DataFile]:
-        if entry.startswith("builtin:"):
-            return [DataFile(entry, builtin_file(entry, cache))]
-        if entry.startswith("hf:"):
-            return [DataFile(url, None) for url in hub.list_files(entry, split, cache)]
-        if "://" in entry:
-            raise UserError(f"{place}: {entry} is a URL. Download it and give its path, or write {hub.FORM}.")
-        if entry.startswith("@"):
-            return [file for listed in _listed(Path(entry[1:])) for file in expand(*listed)]
-        with reading(entry):
-            return [DataFile(str(path), path) for path in _local(Path(entry), place, split, avoid, record)]
-
+def find_files(paths: Paths, selection: Selection) -> list[DataFile]:
+    """`selection` learns what folders, globs and lists leave out."""
+    key = selection.key
     if not paths:
         raise UserError(f"{key} is not set. Give a file, a folder or a glob, such as {key}=corpus/.")
-    return [file for entry in as_list(paths) for file in expand(absolute(entry), key)]
+    return [file for entry in as_list(paths) for file in _expand(absolute(entry), key, selection)]
+
+
+def _expand(entry: str, place: str, selection: Selection) -> list[DataFile]:
+    """`place` is for messages."""
+    if entry.startswith("builtin:"):
+        return [DataFile(entry, builtin_file(entry, selection.cache))]
+    if entry.startswith("hf:"):
+        return _on_the_hub(entry, selection)
+    if "://" in entry:
+        raise UserError(f"{place}: {entry} is a URL. Download it and give its path, or write {hub.FORM}.")
+    if entry.startswith("@"):
+        return _in_a_list(Path(entry[1:]), selection)
+    with reading(entry):
+        return [DataFile(str(path), path) for path in _local(Path(entry), place, selection)]
+
+
+def _on_the_hub(address: str, selection: Selection) -> list[DataFile]:
+    split, cache = selection.options.split, selection.cache
+    if selection.options.has_old_rules:
+        urls = hub.list_files(address, split, cache)
+        if any(format_of(url) is PLAIN for url in urls) and not selection.options.split_on:
+            selection.refuse(f"each text file of {address} is one document, where the hub has one a line", "")
+        return [DataFile(url, None) for url in urls]
+    listing = hub.describe(address, split, cache)
+    if listing.other_options:
+        path = hub.converted(address, split, listing, cache)
+        return [DataFile(str(path), path)]
+    return [DataFile(url, None, listing.reading_keys) for url in listing.urls]
+
+
+def _in_a_list(listing: Path, selection: Selection) -> list[DataFile]:
+    """`ls` and `find` write such lists, with a folder's indexes and held-out files."""
+    files = [file for entry, place in _listed(listing) for file in _expand(entry, place, selection)]
+    paths = [file.path for file in files if file.path]
+    if paths:
+        base = Path(os.path.commonpath([path.parent for path in paths]))
+        paths = selection.reject(paths, "an index", is_index)
+        paths = keep_own_split(paths, base, selection)
+    kept = {None, *paths}
+    return [file for file in files if file.path in kept]
 
 
 def _listed(listing: Path) -> list[tuple[str, str]]:
@@ -106,15 +124,13 @@ def _listed(listing: Path) -> list[tuple[str, str]]:
     return entries
 
 
-def _local(path: Path, key: str, split: str, avoid: Set[Path], selection: Selection) -> list[Path]:
+def _local(path: Path, key: str, selection: Selection) -> list[Path]:
     if path.suffix == ".idx" and path.exists():
         path = path.with_suffix(".bin")
     if path.is_file():
-        if is_index(path):
-            selection.doubts["named like an index, not tokens"].append(path)
         return [path]
     if path.is_dir():
-        return choose(walk(path, split, selection), path, path, key, split, avoid, selection)
+        return choose(walk(path, selection), path, path, selection)
     if Path(f"{path}.bin").is_file():
         return [Path(f"{path}.bin")]
     if path.exists():
@@ -126,11 +142,9 @@ def _local(path: Path, key: str, split: str, avoid: Set[Path], selection: Select
         names = {name for _ in range(2) for name in glob.glob(pattern, root_dir=base, recursive=True)}  # noqa: PTH207
         matches = sorted(base / name for name in names)
         found = [
-            file
-            for match in matches
-            for file in (walk(match, split, selection) if match.is_dir() else [match])
+            file for match in matches for file in (walk(match, selection) if match.is_dir() else [match])
         ]
-        return choose(list(dict.fromkeys(found)), path, base, key, split, avoid, selection)
+        return choose(list(dict.fromkeys(found)), path, base, selection)
     near = difflib.get_close_matches(path.name, [other.name for other in path.parent.glob("*")], n=1)
     raise UserError(
         f"{key}: {path} does not exist." + (f" Did you mean {path.parent / near[0]}?" if near else "")

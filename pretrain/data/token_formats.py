@@ -35,6 +35,7 @@ class Layout:
     documents: int | None = None
     opener: int | None = None  # llm.c: the usual separator, which comes before each document
     index: Column | None = None  # what `bounds` reads
+    is_width_assumed: bool = False  # nothing records it
 
 
 def read_layout(path: Path, dtype: str | None) -> Layout:
@@ -173,7 +174,8 @@ def _bare(path: Path, head: bytes, size: int, dtype: str | None) -> Layout:
             ends = Column(index, np.dtype("<u8"), documents)
             bounds, count = bounds_at(ends), ends[documents - 1]
             width = width or (4 if size > 2 * count else 2)
-    width = width or _evident_width(head)
+    is_width_assumed = width is None
+    width = width or evident_width(head)
     given = np.dtype(dtype or "<u2").newbyteorder("<")
     found = given if width in (None, given.itemsize) else np.dtype(f"<u{width}")
     if count is None and size % found.itemsize:
@@ -182,10 +184,10 @@ def _bare(path: Path, head: bytes, size: int, dtype: str | None) -> Layout:
             "It is cut short, or data.token_dtype must name another width."
         )
     column = _column(path, size, found, size // found.itemsize if count is None else count)
-    return Layout(column, bounds, documents, index=ends)
+    return Layout(column, bounds, documents, index=ends, is_width_assumed=is_width_assumed)
 
 
-def _evident_width(head: bytes) -> int | None:
+def evident_width(head: bytes) -> int | None:
     """Wide ids read as narrow ones raise no error, but every second value is then 0 or nearly."""
     for half in (4, 2, 1):
         pairs = np.frombuffer(head, f"<u{half}", len(head) // (2 * half) * 2).reshape(-1, 2)

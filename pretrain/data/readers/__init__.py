@@ -99,6 +99,7 @@ def options_key(options: ReadOptions, names: Sequence[str]) -> Any:
         key: list[Any] = [own.field, own.encoding, own.skip_bad_lines]
         key += [own.quoting, suffix_of(name)] if kind is CSV else []
         key += [own.split_on] if own.split_on and kind in (PLAIN, ARTICLES, None) else []
+        key += [own.split] if kind is WEBDATASET and not own.has_old_rules else []
         keys.append(key)
     return keys[0] if keys.count(keys[0]) == len(keys) else keys
 

@@ -1,13 +1,15 @@
 """The keys that say how text files are read, for a source and for each of its files."""
 
+import dataclasses
 import glob
 import json
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from pretrain.config.data import FileRule
+from pretrain.config.data import HOW_TO_BRANCH, FileRule
 
 
 def names_file(rule: FileRule, name: str) -> bool:
@@ -23,7 +25,10 @@ class Note(NamedTuple):
     keys: dict[str, Any] | None = None  # that would read the file otherwise
 
     def about(self, name: str, options: "ReadOptions") -> str:
-        return f"{name} {self.text}" + (f" {options.override_for(name, **self.keys)}." if self.keys else "")
+        text = f"{name} {self.text}"
+        if self.keys:
+            return f"{text} {options.override_for(name, **self.keys)}."
+        return f"{text} {HOW_TO_BRANCH}" if options.has_old_rules else text
 
 
 @dataclass(frozen=True)
@@ -32,14 +37,16 @@ class ReadOptions:
     encoding: str = "utf-8"
     skip_bad_lines: bool = False
     quoting: bool | None = None
-    split_on: str | None = None
+    split_on: str | Literal[False] | None = None
     rules: tuple[FileRule, ...] = ()
     has_old_rules: bool = False  # for a run of an earlier release
     split: str = "train"  # or "validation": which part to take of an archive that holds several
+    # File name -> keys that the user has left open, and the file or its data set's card settles
+    detected: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict, hash=False)
 
     def of(self, name: str) -> "ReadOptions":
         """With the rules that name this file applied, in order."""
-        options = self
+        options = replace(self, **self.detected[name]) if name in self.detected else self
         for rule in self.rules:
             if names_file(rule, name):
                 given = rule.model_dump(exclude_none=True, exclude={"match"})

@@ -5,10 +5,49 @@ from collections.abc import Iterator
 
 from pretrain.data.readers.opening import LONGEST_RECORD, TOO_LONG, BadRecord, TextFile
 from pretrain.data.readers.options import Note
+from pretrain.errors import UserError
 
 ARTICLE = "<doc id="
 _BLOCK = 2**18
-_END_TOKEN = re.compile(r"<(\|end_?of_?text\|>|(/s|eos)>$)", re.IGNORECASE | re.MULTILINE)
+_END_TOKEN = re.compile(r"<(\|end_?of_?text\||/s|eos)>", re.IGNORECASE)
+_MANY_MENTIONS = 8  # in one block
+
+
+def document_marker(text: str) -> str | None:
+    """The end token that stands between this text's documents. Prose may also just mention one."""
+    for found in _unquoted_end_tokens(text):
+        before = text[max(0, found.start() - 2) : found.start()]
+        after = text[found.end() : found.end() + 1]
+        starts_line = before[-1:] in ("", "\n")
+        ends_line = after in ("", "\n")
+        if starts_line and ends_line:
+            return found[0]
+        is_in_a_sentence = re.fullmatch(r"[\w,:] |.?\(", before) or (starts_line and after == " ")
+        if found[0].startswith("<|") and not is_in_a_sentence:  # </s> is also HTML
+            return found[0]
+    return None
+
+
+def _unquoted_end_tokens(text: str) -> Iterator[re.Match[str]]:
+    for found in _END_TOKEN.finditer(text):
+        around = text[max(0, found.start() - 1) : found.start()] + text[found.end() : found.end() + 1]
+        if around not in ('""', "''") and "`" not in around:
+            yield found
+
+
+def _check_for_markers(file: TextFile, text: str) -> None:
+    """A model that reads them as text learns to spell the end token, and never to end."""
+    mentions = [found[0] for found in _unquoted_end_tokens(text)]
+    if not mentions or not (document_marker(text) or len(mentions) >= _MANY_MENTIONS):
+        return
+    marker = document_marker(text) or mentions[0]
+    if file.options.has_old_rules:
+        file.note = Note(f"is one document, in which {marker} stays text.")
+        return
+    raise UserError(
+        f"{file.name} holds {marker}, which may end its documents. If it does, add "
+        f"'data.split_on=\"{marker}\"'. If it is text, add data.split_on=false."
+    )
 
 
 def read_plain(file: TextFile) -> Iterator[tuple[str, bool]]:
@@ -24,11 +63,8 @@ def _whole(file: TextFile) -> Iterator[tuple[str, bool]]:
         file.note = Note("is one document, <doc> tags and all. To read its articles, call it wiki_00.")
     if following or block.strip():
         while block:
-            if not file.note and (found := _END_TOKEN.search(block + following[:16])):
-                file.note = Note(
-                    f"is one document, in which {found[0]} stays text. "
-                    f"To end a document there, add 'data.split_on=\"{found[0]}\"'."
-                )
+            if not file.note and file.options.split_on is None:
+                _check_for_markers(file, block + following[:16])
             yield block, not following
             block, following = following, file.block(_BLOCK)
 
@@ -36,12 +72,15 @@ def _whole(file: TextFile) -> Iterator[tuple[str, bool]]:
 def _split(file: TextFile, marker: str) -> Iterator[tuple[str, bool]]:
     """The marker is dropped, with the line breaks around it."""
     rest, begun, found, kept = "", False, False, _BLOCK + len(marker)
+    checks_lines = file.name in file.options.detected  # where it was not the user who chose the marker
     while True:
         block = file.block(_BLOCK)
         texts = (rest + block).split(marker)
         found |= len(texts) > 1
         rest = texts.pop() if block else ""
         for text in texts:
+            if checks_lines and _END_TOKEN.fullmatch(text):
+                _check_for_markers(file, text)
             if begun or text.strip():
                 yield text.rstrip("\n") if begun else text.strip("\n"), True
             begun = False
@@ -50,7 +89,7 @@ def _split(file: TextFile, marker: str) -> Iterator[tuple[str, bool]]:
         if len(rest) > 2 * kept:
             yield rest[:-kept] if begun else rest[:-kept].lstrip("\n"), False
             rest, begun = rest[-kept:], True
-    if not found and texts[0].strip():
+    if not found and texts[0].strip() and not checks_lines:
         file.note = Note(f"does not hold data.split_on={file.options.split_on}, so it is one document.")
 
 

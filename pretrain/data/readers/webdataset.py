@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pretrain.data.readers.json_records import text_of_json
-from pretrain.data.readers.names import ABOUT_THE_DATA, HELD_OUT
+from pretrain.data.readers.names import ABOUT_THE_DATA, split_of
 from pretrain.data.readers.opening import (
     COMPRESSED,
     DAMAGE,
@@ -54,8 +54,10 @@ class _Archive(tarfile.TarFile):
 class _Doubts:
     """Signs of an ordinary archive, whose members would be chosen by name if it were a folder."""
 
-    SKIPPED, ABOUT = "members skipped for want of a suffix", "samples read though named like a README"
-    HELD = "samples read though their folder is named like held-out data"
+    SKIPPED = "members skipped for want of a suffix"
+    ABOUT = "samples read though named like a README"
+    HELD = "samples read though they are named like held-out data"
+    LEFT_OUT = "samples left out as a README or as of another split"
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
@@ -65,30 +67,44 @@ class _Doubts:
         self.counts[doubt] += 1
         self.firsts.setdefault(doubt, name[:200])
 
-    def add_sample(self, key: str) -> None:
-        *folders, stem = key.split("/")
-        if ABOUT_THE_DATA.fullmatch(stem):
-            self.add(self.ABOUT, key)
-        elif any(map(HELD_OUT.search, folders)):
-            self.add(self.HELD, key)
-
     def note(self, samples: int) -> Note | None:
         told = "; ".join(
             f"{doubt} ({count:,}, such as {self.firsts[doubt]!r})"
             for doubt, count in self.counts.items()
             if doubt != self.HELD or count < samples
         )
-        return Note(f"is read as a WebDataset, with {told}. If it is none, unpack it.") if told else None
+        return Note(f"is read as a WebDataset, with {told}. To choose, unpack it.") if told else None
 
 
 def read_webdataset(file: TextFile, field: str) -> Iterator[str | BadRecord]:
-    """The file's `line` counts samples."""
+    """READMEs and the samples of another split are left out, unless the archive has nothing else.
+
+    The file's `line` counts samples.
+    """
+    is_empty = True
+    for text in _samples(file, field, file.options.split):
+        is_empty = False
+        yield text
+    if is_empty and file.line:
+        with file.again() as again:
+            for text in _samples(again, field, None):
+                file.line = again.line
+                yield text
+            file.note = again.note
+
+
+def _samples(file: TextFile, field: str, split: str | None) -> Iterator[str | BadRecord]:
+    """With no `split`, the samples of every split."""
     doubts = _Doubts()
     try:
         with _Archive.open(fileobj=file.bytes, mode="r|", ignore_zeros=True) as archive:
             for key, members in itertools.groupby(_members(archive, doubts), lambda member: member[0]):
                 file.line += 1
-                doubts.add_sample(key)
+                if doubt := _reason_to_leave_out(key, split):
+                    if not file.options.has_old_rules:
+                        doubts.add(doubts.LEFT_OUT, key)
+                        continue
+                    doubts.add(doubt, key)
                 try:
                     yield _text(file, field, archive, members)
                 except BadRecord as problem:
@@ -99,6 +115,14 @@ def read_webdataset(file: TextFile, field: str) -> Iterator[str | BadRecord]:
             "copy or download it again."
         ) from None
     file.note = doubts.note(file.line)
+
+
+def _reason_to_leave_out(key: str, split: str | None) -> str | None:
+    names = key.split("/")
+    if ABOUT_THE_DATA.fullmatch(names[-1]):
+        return _Doubts.ABOUT
+    unwanted = {"train": ("validation", "test"), "validation": ("train",), None: ()}[split]
+    return _Doubts.HELD if split_of(names) in unwanted else None
 
 
 def _members(archive: Any, doubts: _Doubts) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
