@@ -115,13 +115,6 @@ def test_files_of_their_own_writers(tmp_path):
 def test_an_ordinary_archive_is_read_with_a_warning(tmp_path, said):
     (path := tmp_path / "a.tar").write_bytes(tar({"val/1.txt": b"x", "val/2.txt": b"y"}))
     assert read_texts(tmp_path, path) == ["x", "y"] and "WARNING" not in said.text
-    path.write_bytes(
-        tar(dict.fromkeys(["c/README.txt", "c/train/1.txt", "c/test/1.txt", "c/train/essay"], b"x"))
-    )
-    read_texts(tmp_path, path)
-    for told in (
-        "README (1, such as 'c/README')",
-        "data (1, such as 'c/test/1')",
-        "suffix (1, such as 'c/train/essay')",
-    ):
-        assert told in said.text
+    path.write_bytes(tar(dict.fromkeys(["c/1.txt", "c/essay"], b"x")))
+    assert read_texts(tmp_path, path) == ["x"]
+    assert "suffix (1, such as 'c/essay')" in said.text

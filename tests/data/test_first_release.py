@@ -47,7 +47,7 @@ def test_a_resume_tells_of_a_corrected_reader(tmp_path, said, name, content, kin
 
 def test_a_shard_without_notes_gets_them_from_one_more_reading(tmp_path, said):
     (path := tmp_path / "a.txt").write_text("One.<|endoftext|>Two.")
-    corpus_of(config := data_config(tmp_path, path))
+    corpus_of(config := data_config(tmp_path, path, version=0))
     (record,) = tmp_path.glob(".cache/tokens/*.json")
     record.write_text(json.dumps({k: v for k, v in json.loads(record.read_text()).items() if k != "notes"}))
     record.with_suffix(".tokens.crc").unlink()

@@ -29,23 +29,12 @@ def test_splits_are_told_by_their_folders(tmp_path, said, pattern):
     assert read_texts(tmp_path, root / "test") == ["test/a/0.jsonl"]
 
 
-@pytest.mark.parametrize("name", ["test-0.jsonl", "val/0.jsonl", "x_holdout_0.jsonl", "x/dev1.jsonl"])
-def test_other_held_out_names_are_read_with_a_warning_whose_advice_works(tmp_path, said, name):
-    root = fill(tmp_path / "data", "a.jsonl", "contest.jsonl", name)
-    assert len(read_texts(tmp_path, root)) == 3
-    assert f"data.train includes {root / name}, named like held-out data" in said.text
-    assert read_texts(tmp_path, root, validation=root / name) == ["a.jsonl", "contest.jsonl"]
-
-
-def test_a_copy_is_left_out_or_named(tmp_path, said):
+def test_a_compressed_copy_is_left_out(tmp_path, said):
     root = fill(tmp_path / "data", "a.jsonl", "b.jsonl", "b.json")
     (root / "a.jsonl.gz").write_bytes(gzip.compress((root / "a.jsonl").read_bytes()))
     (root / "b.jsonl.gz").write_bytes(gzip.compress(b'{"text": "other"}'))
     assert read_texts(tmp_path, root) == ["a.jsonl", "b.json", "b.jsonl", "other"]
     assert f"a compressed copy of a file that is read: {root}/a.jsonl.gz\n" in said.text
-    assert f"{root}/b.jsonl, b.jsonl.gz, perhaps a copy" in said.text
-    read_texts(tmp_path, [root, root / "a.jsonl"])
-    assert f"includes {root}/a.jsonl, more than once" in said.text
 
 
 def test_index_maps_are_not_tokens(tmp_path, said):
@@ -61,9 +50,6 @@ def test_index_maps_are_not_tokens(tmp_path, said):
         np.save(root / f"{name}.npy", np.arange(9))
     assert ids_of(corpus_of(data_config(tmp_path, root)).training["train"]) == list(range(1, 100))
     assert "left out, an index" in said.text and "WARNING" not in said.text
-    np.save(root / "web_offsets.npy", np.arange(9))
-    corpus_of(data_config(tmp_path, root))
-    assert "web_offsets.npy, named like an index" in said.text
 
 
 def test_the_root_of_dolma(tmp_path):

@@ -2,6 +2,7 @@
 
 import hashlib
 import http.server
+import io
 import json
 import os
 import subprocess
@@ -9,7 +10,9 @@ import sys
 import threading
 from urllib.parse import parse_qs, unquote, urlsplit
 
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from pretrain.data.paths import absolute
 
@@ -20,6 +23,11 @@ configs:
   data_files: [{split: train, path: small/train-*}, {split: validation, path: small/dev.jsonl}]
 - config_name: large
   data_files: [{split: train, path: large/*}]
+- {config_name: lines, data_files: lines.txt}
+- {config_name: paragraphs, data_files: lines.txt, sample_by: paragraph}
+- {config_name: unnamed, data_files: rows.csv, column_names: [id, text]}
+- {config_name: nested, data_files: nested.json, field: rows}
+- {config_name: english, data_files: all.parquet, filters: [[[language, "==", en]]]}
 ---
 """
 MAIN, OLD = "a" * 40, "b" * 40
@@ -28,7 +36,17 @@ COUNTS = {"small/train-0.jsonl": 2, "small/train-1.jsonl": 3, "small/dev.jsonl":
 
 def files_at(commit):
     line = b'{"text": "new"}\n' if commit == MAIN else b'{"text": "older"}\n'
-    return {"README.md": CARD.encode()} | {name: line * count for name, count in COUNTS.items()}
+    table = io.BytesIO()
+    parquet.write_table(pa.table({"text": ["yes", "oui", "non"], "language": ["en", "fr", "fr"]}), table)
+    with_options = {
+        "lines.txt": b"a\nb\n\nc",
+        "rows.csv": b"1,one\n2,two\n",
+        "nested.json": b'{"text": "about", "rows": [{"text": "a"}, {"text": "b"}]}',
+        "all.parquet": table.getvalue(),
+    }
+    return (
+        {"README.md": CARD.encode()} | with_options | {name: line * count for name, count in COUNTS.items()}
+    )
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -118,6 +136,12 @@ def test_name_split_and_revision_and_then_no_network(tmp_path, pytestconfig):
         {"train": "hf:us/notes::validation@v1"},
     ]
     expected = [[5, 20, {"validation": {"documents": 1, "tokens": 4}}], [7, 28, {}], [1, 6, {}]]
+    # Documents and tokens, by the options of the card
+    counts = {"lines": (3, 6), "paragraphs": (2, 6), "unnamed": (2, 8), "nested": (2, 4), "english": (1, 4)}
+    cases += [{"train": f"hf:us/notes:{name}"} for name in counts]
+    expected += [[*count, {}] for count in counts.values()]
+    cases.append({"train": "hf:us/notes:english", "version": 1})  # a run of an earlier release has every row
+    expected.append([3, 12, {}])
     try:
         *results, split, missing = prepare(*cases, {"train": "hf:us/notes::trian"}, {"train": "us/nothing"})
     finally:

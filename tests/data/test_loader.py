@@ -103,7 +103,15 @@ def test_document_starts_follow_the_separators(tmp_path):
 def test_validation_scores_each_token_once_on_any_ranks(tmp_path, most, expected):
     texts = {"short": "abcdefghij", "tall": "0123456789" * 4 + "vwxyz"}
     sets = {name: write_jsonl(tmp_path / f"{name}.jsonl", [text]) for name, text in texts.items()}
-    corpus = corpus_of(data_config(tmp_path, sets["tall"], validation=sets, seq_len=4, mask_documents=True))
+    corpus = corpus_of(
+        data_config(
+            tmp_path,
+            write_jsonl(tmp_path / "a.jsonl", ["other"]),
+            validation=sets,
+            seq_len=4,
+            mask_documents=True,
+        )
+    )
     ranks = [
         corpus.validation_batches(
             most, 4, lambda rows, rank=rank: range(rows * rank // 5, rows * (rank + 1) // 5)

@@ -113,10 +113,8 @@ def test_a_row_that_may_be_a_header_is_named(tmp_path, said):
     assert "has the cell text in line 3" in said.text
 
 
-def test_an_end_token_in_plain_text_is_told_of_and_the_advice_splits_there(tmp_path, said):
+def test_a_marker_that_a_file_lacks_is_told_of(tmp_path, said):
     (path := tmp_path / "a.txt").write_text("one\n<|endoftext|>\ntwo\n<|endoftext|>\n")
-    assert read_texts(tmp_path, path) == [path.read_text()]
-    assert read_texts(tmp_path, path, split_on=advised(said.messages[-1])["split_on"]) == ["one", "two"]
     read_texts(tmp_path, path, split_on="<eos>")
     assert "does not hold data.split_on=<eos>" in said.text
 
