@@ -156,7 +156,7 @@ def test_keys_and_flags_for_a_stored_model_work_or_are_named(tmp_path):
 )
 def test_keys_that_a_command_does_not_read_are_named(tmp_path, command, idle, used):
     place = Workplace(tmp_path)
-    place.train("a", "train.stop_at=0", f"data.validation={place.text}")
+    place.train("a", "train.stop_at=0", f"data.validation={write_text(tmp_path / 'held.jsonl', 2)}")
     (tmp_path / "own.yaml").write_text("schedule: {warmup: 2, decay: 5}")  # the run has this warm-up
     name, *flags = command.format(tmp_path).split()
     told = call(name, tmp_path / "a", tmp_path / "own.yaml", *idle.split(), *used.split(), *flags).stderr

@@ -80,7 +80,7 @@ def test_a_rank_that_finds_other_data_than_its_leader_refuses_it(tmp_path, key):
     """As after a restart within the job, or on a node with a copy of its own."""
     files = {name: tmp_path / f"{name}.npy" for name in ("train", "validation")}
     for path in files.values():
-        np.save(path, np.arange(200, dtype="u2"))
+        np.save(path, np.arange(200, dtype="u2") + len(path.name))
     config = data_config(tmp_path, **files, **{"run.dir": tmp_path / "run", "train.global_batch": 2})
     with preflight(config, 2) as job:
         files[key].touch()

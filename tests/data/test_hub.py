@@ -23,30 +23,35 @@ configs:
   data_files: [{split: train, path: small/train-*}, {split: validation, path: small/dev.jsonl}]
 - config_name: large
   data_files: [{split: train, path: large/*}]
-- {config_name: lines, data_files: lines.txt}
-- {config_name: paragraphs, data_files: lines.txt, sample_by: paragraph}
-- {config_name: unnamed, data_files: rows.csv, column_names: [id, text]}
-- {config_name: nested, data_files: nested.json, field: rows}
-- {config_name: english, data_files: all.parquet, filters: [[[language, "==", en]]]}
 ---
 """
 MAIN, OLD = "a" * 40, "b" * 40
 COUNTS = {"small/train-0.jsonl": 2, "small/train-1.jsonl": 3, "small/dev.jsonl": 1, "large/a.jsonl": 7}
 
 
-def files_at(commit):
-    line = b'{"text": "new"}\n' if commit == MAIN else b'{"text": "older"}\n'
+def two_languages():
     table = io.BytesIO()
     parquet.write_table(pa.table({"text": ["yes", "oui", "non"], "language": ["en", "fr", "fr"]}), table)
-    with_options = {
-        "lines.txt": b"a\nb\n\nc",
-        "rows.csv": b"1,one\n2,two\n",
-        "nested.json": b'{"text": "about", "rows": [{"text": "a"}, {"text": "b"}]}',
-        "all.parquet": table.getvalue(),
-    }
-    return (
-        {"README.md": CARD.encode()} | with_options | {name: line * count for name, count in COUNTS.items()}
-    )
+    return table.getvalue()
+
+
+# Commit -> its only file, its card's options, and the documents and tokens that it makes
+WITH_OPTIONS = {
+    "1" * 40: ("a.txt", b"a\nb\n\nc", "", [3, 6]),
+    "2" * 40: ("a.txt", b"a\nb\n\nc", "sample_by: paragraph", [2, 6]),
+    "3" * 40: ("a.csv", b"1,one\n2,two\n", "column_names: [id, text]", [2, 8]),
+    "4" * 40: ("a.json", b'{"text": "about", "rows": [{"text": "a"}, {"text": "b"}]}', "field: rows", [2, 4]),
+    "5" * 40: ("a.parquet", two_languages(), 'filters: [[[language, "==", en]]]', [1, 4]),
+}
+
+
+def files_at(commit):
+    if commit in WITH_OPTIONS:
+        name, content, options, _ = WITH_OPTIONS[commit]
+        card = f"---\nconfigs:\n- {{config_name: default, data_files: {name}, {options}}}\n---\n"
+        return {"README.md": card.encode(), name: content}
+    line = b'{"text": "new"}\n' if commit == MAIN else b'{"text": "older"}\n'
+    return {"README.md": CARD.encode()} | {name: line * count for name, count in COUNTS.items()}
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -62,6 +67,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         if verb in self.server.busy:  # the clients do not ask these again by themselves
             return self.reply(self.server.busy.pop(verb), b"{}", {})
         commit, name = OLD if revision in ("v1", OLD) else MAIN, "/".join(filter(None, rest))
+        commit = revision if revision in WITH_OPTIONS else commit
         files = files_at(commit)
         entries = [
             {"type": "file", "path": key, "size": len(data), "oid": "0"} for key, data in files.items()
@@ -136,11 +142,10 @@ def test_name_split_and_revision_and_then_no_network(tmp_path, pytestconfig):
         {"train": "hf:us/notes::validation@v1"},
     ]
     expected = [[5, 20, {"validation": {"documents": 1, "tokens": 4}}], [7, 28, {}], [1, 6, {}]]
-    # Documents and tokens, by the options of the card
-    counts = {"lines": (3, 6), "paragraphs": (2, 6), "unnamed": (2, 8), "nested": (2, 4), "english": (1, 4)}
-    cases += [{"train": f"hf:us/notes:{name}"} for name in counts]
-    expected += [[*count, {}] for count in counts.values()]
-    cases.append({"train": "hf:us/notes:english", "version": 1})  # a run of an earlier release has every row
+    for commit, (*_, counts) in WITH_OPTIONS.items():
+        cases.append({"train": f"hf:us/notes@{commit}"})
+        expected.append([*counts, {}])
+    cases.append(cases[-1] | {"version": 1})  # a run of an earlier release has every row
     expected.append([3, 12, {}])
     try:
         *results, split, missing = prepare(*cases, {"train": "hf:us/notes::trian"}, {"train": "us/nothing"})

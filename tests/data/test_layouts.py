@@ -1,4 +1,4 @@
-"""Folders as other tools lay them out. Each file has an id of its own, so batches show what was trained on."""
+"""Folders as other tools lay them out. Each file has an id of its own, so a batch shows which were read."""
 
 import gzip
 import json
@@ -202,8 +202,12 @@ def test_an_end_token_in_a_sentence_is_text_and_many_are_refused(tmp_path):
 @pytest.mark.parametrize("padding", [0, 5000])
 @pytest.mark.parametrize(
     ("dtype", "vocabulary"),
-    [("uint8", 27), ("uint8", 65), ("uint8", 256), ("uint16", 65), ("uint16", 300), ("uint16", 2**16)]
-    + [("uint32", 257), ("uint32", 150_000), ("uint64", 50_257)],
+    [
+        *(("uint8", size) for size in (27, 65, 256)),
+        *(("uint16", size) for size in (65, 300, 2**16)),
+        *(("uint32", size) for size in (257, 150_000)),
+        ("uint64", 50_257),
+    ],
 )
 def test_a_token_width_is_right_or_refused(tmp_path, dtype, vocabulary, padding):
     chance = random.Random(vocabulary)
