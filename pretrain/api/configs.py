@@ -5,7 +5,7 @@ import os
 from pretrain.cli.compose import compose_config
 from pretrain.config import Config
 from pretrain.errors import UserError
-from pretrain.plugins.trust import accept_task_files, trusting
+from pretrain.plugins.trust import trusting
 
 
 def load_config(
@@ -15,9 +15,7 @@ def load_config(
 ) -> Config:
     """The checked config that `pretrain train` makes of these arguments. Imports its plugins."""
     with trusting(trust_plugins):
-        config = compose_config(as_texts(arguments), os.fspath(config_dir) if config_dir else None)
-    accept_task_files(config.eval.tasks)  # the user has named them, or they have just been checked
-    return config
+        return compose_config(as_texts(arguments), os.fspath(config_dir) if config_dir else None)
 
 
 def as_texts(arguments: tuple[str | os.PathLike[str], ...]) -> list[str]:

@@ -37,7 +37,7 @@ from pretrain.config.schema import is_whole
 from pretrain.errors import UserError, suggest
 from pretrain.evaluate.tasks import is_task_file
 from pretrain.launcher.local import is_own_rank
-from pretrain.plugins.trust import accept_edits, accept_task_files, check_stored_task_file
+from pretrain.plugins.trust import accept_edits, accept_task_files, check_stored_task_file, note_opened_runs
 from pretrain.registry import RULES, SCHEDULES
 
 MOST_JOBS = 10_000
@@ -149,6 +149,7 @@ def compose_config(
     """Presets, files and overrides on top of `base`, a saved config, or else on top of the defaults."""
     files, parsed = _files(overrides), _parsed(overrides)
     runs = [str(file.path) for file in files if file.is_a_runs]
+    note_opened_runs(str(Path(run).parent) for run in runs)
     where = runs[-1] if runs else base and (base.model.init_from or base.run.dir)
     own = load_named_plugins(overrides, config_dir) if runs or (base and base.plugins) else None
     with _told([*_own_presets(parsed, config_dir), *(file.path for file in files)]):

@@ -19,6 +19,7 @@ class Consent(NamedTuple):
     named: tuple[Source, ...] = ()  # the user's own `plugins`
     replacing: bool = False  # run.allow_change=[plugins]: those serve in place of any stored ones
     accepts_edits: bool = False  # run.allow_change=[plugins], also where the user names none
+    opened_runs: tuple[str, ...] = ()  # those whose config.yaml the user has given as a file
 
 
 _NONE = Consent()
@@ -42,6 +43,10 @@ def load_named(names: Sequence[str], replacing: bool = False) -> list[Source]:
     sources = loading.load(names)
     consent.set(consent.get()._replace(named=tuple(sources), replacing=replacing))
     return sources
+
+
+def note_opened_runs(folders: Iterable[str]) -> None:
+    consent.set(consent.get()._replace(opened_runs=tuple(folders)))
 
 
 def accept_edits() -> None:

@@ -6,16 +6,17 @@ import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import yaml
 
-from pretrain.checkpoint.catalog import remove_drafts
+from pretrain.checkpoint.catalog import list_checkpoints, remove_drafts
 from pretrain.config import Config
 from pretrain.config.private import may_hold_credential, shareable_history
+from pretrain.config.unchosen import read_unchosen, write_unchosen
 from pretrain.console import log
 from pretrain.errors import DirectoryLost, Failure, UserError, is_passing, retried
 from pretrain.files import DamagedFile, read_versioned, sync, write_atomically, write_versioned
@@ -83,9 +84,10 @@ class RunDirectory:
             values = yaml.load(self.config_file.read_bytes(), _ConfigLoader)
             if not isinstance(values, dict):
                 raise UserError("it holds no keys.")
-            return Config.from_dict(values)
+            config = Config.from_dict(values)
         except (OSError, yaml.YAMLError, RecursionError, UserError) as error:
             raise UserError(f"{self.config_file} is not a run's config: {error}") from None
+        return config.with_origins(replace(config.origins, unchosen=read_unchosen(self.path)))
 
     def has_own_config(self) -> bool:
         """Whether config.yaml spells out every section, as ours do. A user's own is never overwritten."""
@@ -96,9 +98,25 @@ class RunDirectory:
                 raise
             return False
 
+    def foreign_files(self) -> list[Path]:
+        """What a new run would overwrite here. Another trainer's folder has many of our names."""
+        names = [self.config_file, self.metrics_file, self.tokenizer_dir, self.status_file, self.history_file]
+        if not self.lock_file.exists():  # or a job was killed as it moved in
+            names += [self.events_file, self.ranks_dir, self.stop_file]
+        present = [path for path in names if path.exists()]
+        return present if present and not self._holds_a_run() else []
+
+    def _holds_a_run(self) -> bool:
+        for file, key in ((self.status_file, "starts"), (self.history_file, "turns")):
+            with suppress(DamagedFile):
+                if key in (read_versioned(file, VERSION) or {}):
+                    return True
+        return bool(list_checkpoints(self.path)) or self.has_own_config()
+
     def write_config(self, config: Config) -> None:
         text = yaml.dump(remembered(config).to_dict(), Dumper=_ConfigDumper, sort_keys=False)
         write_atomically(self.config_file, text, private=may_hold_credential(config))
+        write_unchosen(config, self.path)
 
     def history(self) -> History | None:
         try:

@@ -25,7 +25,6 @@ from pretrain.data.loader import Origin
 from pretrain.data.tokenizer import Tokenizer
 from pretrain.errors import UserError, retried
 from pretrain.evaluate.tasks import check_fewshot_fits, check_tasks
-from pretrain.files import is_run_directory
 from pretrain.planner.auto import with_kept_keys
 from pretrain.run import changes as rules
 from pretrain.run import lock
@@ -34,7 +33,8 @@ from pretrain.run.history import History, Progress, changed_files
 from pretrain.run.inherit import Inherited, inherit
 from pretrain.run.log_file import logging_to
 from pretrain.run.resolve import with_absolute_paths, with_tokenizer
-from pretrain.run.start import Start, check_checkpoints, decide_start
+from pretrain.run.start import Start, check_checkpoints, decide_start, keep_source
+from pretrain.run.stored_commands import mark_stored_commands
 from pretrain.sharding.checks import check_layout
 
 AskForHelp = Callable[[Config, Tokenizer], None]  # called when there are several files to tokenize
@@ -91,6 +91,7 @@ def review(config: Config, world_size: int) -> Review:
 def prepare(config: Config, world_size: int, ask: AskForHelp | None = None) -> Job:
     """Review, then tokenize and download whatever is lacking."""
     found = review(config, world_size)
+    keep_source(found.start)
     corpus = open_corpus(found.config, found.tokenizer, ask_for_help=ask)
     start, history = found.start, found.history
     if start.kind == "resume" and history:
@@ -99,8 +100,8 @@ def prepare(config: Config, world_size: int, ask: AskForHelp | None = None) -> J
         rules.check_files(last.files, corpus.fingerprint, found.config, found.origin.step - 1, causes)
     elif start.kind == "init_from":
         fetch_weights(start.source)
-    elif history and start.source == history.source and not _begins_alike(history, found.config, corpus):
-        # This job drops the history, and with it the checkpoint that an earlier branch took.
+    elif history and history.source and not _begins_alike(history, found.config, corpus):
+        # This job sets the history aside, and with it the checkpoint that an earlier branch took.
         found = _review_start(with_absolute_paths(config), world_size, None)
         corpus = open_corpus(found.config, found.tokenizer)
     rules.check_stages(found.config, corpus)
@@ -190,12 +191,10 @@ def _check_folder(directory: RunDirectory) -> None:
         raise UserError(f"run.dir={path} is a file. Choose a folder.")
     if (path / MANIFEST).exists():
         raise UserError(f"run.dir={path} is a checkpoint. Resume from it with: --resume {path} run.dir=NEW")
-    if not is_run_directory(path, strict=True) and not directory.has_own_config():
-        for own in (directory.config_file, directory.metrics_file, directory.tokenizer_dir):
-            if own.exists():
-                raise UserError(
-                    f"run.dir={path} is no run, and its {own.name} would be lost. Choose another."
-                )
+    if foreign := directory.foreign_files():
+        raise UserError(
+            f"run.dir={path} is no run of pretrain, and its {foreign[0].name} would be lost. Choose another."
+        )
 
 
 def _review_start(config: Config, world_size: int, recorded: History | None) -> Review:
@@ -252,10 +251,9 @@ def _move_in(directory: RunDirectory, job: Job, world_size: int, began: float) -
         write_record(directory.corpus_file, handover.outline(job.corpus) | {"claim": directory.claim})
     history = None if job.start.kind == "resume" else directory.history()
     if history and not _begins_alike(history, job.config, job.corpus):
-        # With no checkpoint there is nothing to resume, so another config simply takes the directory.
-        for file in (directory.events_file, directory.status_file, directory.history_file):
-            file.unlink(missing_ok=True)
+        directory.set_records_aside()  # with no checkpoint there is nothing to resume
     directory.set_status(state="running", fault=None, bad_host=None, total_steps=job.total_steps, began=began)
+    mark_stored_commands(job.config)
     directory.write_config(job.config)
     with tempfile.TemporaryDirectory(prefix=".tokenizer-", dir=directory.path) as scratch:
         job.tokenizer.save(Path(scratch, "new"))

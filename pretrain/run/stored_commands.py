@@ -36,7 +36,7 @@ def _foreign_command(config: Config) -> tuple[Path, str] | None:
     inherited = [name for name in inherited if config.level_of(f"slurm.{name}") < Level.FILE]
     if not inherited:
         return None
-    for folder in filter(None, (config.run.dir, config.checkpoint.load)):
+    for folder in filter(None, (config.run.dir, config.checkpoint.load, *consent.get().opened_runs)):
         directory = RunDirectory(folder)
         if not directory.config_file.is_file():
             continue

@@ -66,6 +66,13 @@ def test_a_folder_of_the_users_own_is_not_taken_over(place):
     (place.folder / "mine").mkdir()
     (place.folder / "mine" / "config.yaml").write_text("optim: {lr: 0.1}\n")
     assert "would be lost" in told_once(place.train("mine", status=2))
+    for name in ("config.yaml", "metrics.jsonl", "events.jsonl", "status.json", "history.json", "ranks/a"):
+        other = place.folder / f"other-{name[:3]}"  # as another trainer leaves it
+        (other / "checkpoints" / "epoch-1").mkdir(parents=True)
+        (other / name).parent.mkdir(exist_ok=True)
+        (other / name).write_text('{"epoch": 1}\n')
+        assert "would be lost" in told_once(place.train(other.name, status=2))
+        assert (other / name).read_text() == '{"epoch": 1}\n'
     assert "is a file" in told_once(place.train("text.jsonl", status=2))
     assert "not a run directory" in told_once(place.resume("nowhere", status=2))
 
