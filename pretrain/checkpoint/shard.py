@@ -84,9 +84,7 @@ def to_bfloat16(values: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(values), 0x7FC0, (bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype(BFLOAT16)
 
 
-def write_shard(
-    path: Path, entries: Sequence[TensorEntry], compressed: bool, checked: bool = True
-) -> FileRecord:
+def write_shard(path: Path, entries: Sequence[TensorEntry], compressed: bool) -> FileRecord:
     """Write and flush a file. The header goes in last, into room left for the longest that it could be."""
 
     def header(chunks: list[list[tuple[str, int]]]) -> bytes:
@@ -96,8 +94,7 @@ def write_shard(
             size = sum(length for _, length in own)
             dtype, shape = ("U8", (size,)) if compressed else (_CODES[entry.dtype], entry.shape)
             table[entry.key] = {"dtype": dtype, "shape": shape, "data_offsets": (offset, offset + size)}
-            if checked:
-                table["__metadata__"][entry.key] = " ".join(f"{digest}:{length}" for digest, length in own)
+            table["__metadata__"][entry.key] = " ".join(f"{digest}:{length}" for digest, length in own)
             offset += size
         return json.dumps(table, separators=(",", ":")).encode()
 

@@ -1,6 +1,8 @@
 """Each field of each family's config is honoured, with transformers' logits, or is refused by name."""
 
+import copy
 import inspect
+import itertools
 import json
 import re
 
@@ -38,7 +40,8 @@ OTHER_VALUES = {
     **dict.fromkeys(["summary_type", "summary_activation"], ("mean",)),
     **dict.fromkeys(["rotary_pct", "partial_rotary_factor"], (0.5, 1.0)),
     "rope_parameters": [LINEAR | {"rope_theta": 77.0}],
-    "layer_types": [["full_attention", "sliding_attention"]],
+    "layer_types": [["full_attention", "sliding_attention"], ["sliding_attention", "sliding_attention"]],
+    "num_mtp_layers": [1, 2],
     "no_rope_layers": [[0, 0]],
     "mlp_only_layers": [[1]],
     "moe_layer_end_index": [0],
@@ -64,6 +67,13 @@ ROPES = [
     YARN | ORIGINAL | {"mscale": 0.7, "mscale_all_dim": 1.3, "beta_slow": 0.5, "truncate": False},
     LLAMA3 | ORIGINAL,
     {"rope_type": "default", "partial_rotary_factor": 0.5},
+]
+SUBJECTS = [
+    "layer|window|dense",
+    "rope_(scaling|param|theta)|rotary|position",
+    "head|hidden_size|n_embd",
+    "experts|group|moe_k",
+    "label|problem",
 ]
 
 
@@ -124,28 +134,56 @@ def fields_of(family):
     return SIZES | FAMILIES[family] | {"model_type": family}
 
 
+def is_a_config(family, changes):
+    try:
+        AutoConfig.for_model(**copy.deepcopy(fields_of(family) | changes))
+    except Exception:
+        return False
+    return True
+
+
+def groups_of(changes):
+    """Two fields on one subject may hide or contradict each other, so they never share a group."""
+    by_subject = {}
+    for key, value in changes:
+        subject = next((pattern for pattern in SUBJECTS if re.search(pattern, key)), key)
+        by_subject.setdefault(subject, []).append((key, value))
+    return [list(filter(None, group)) for group in itertools.zip_longest(*by_subject.values())]
+
+
+def problems_among(folder, family, changes):
+    """Changes are tried together, which saves time, and halved until each problem has one cause."""
+    problem = mismatch(folder, family, dict(changes))
+    if not problem or (problem == "no model" and len(changes) == 1):
+        return {}
+    if len(changes) == 1:
+        return {str(changes[0]): problem}
+    problems = problems_among(folder, family, changes[::2]) | problems_among(folder, family, changes[1::2])
+    is_wrong_together = problem.startswith("the logits") and not problems
+    return {str(changes): problem} if is_wrong_together else problems
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_field_is_honoured_or_refused_by_name(tmp_path, family):
     base = from_transformers(fields_of(family))
-    ignored = {}
-    problems = {}
+    ignored = []
+    honoured = []
     for key, value in changes_of(family):
         try:
-            is_ignored = from_transformers(fields_of(family) | {key: value}) == base
+            model = from_transformers(fields_of(family) | {key: value})
         except UserError as refused:
-            if key in str(refused) or (key == "rope_scaling" and "partial_rotary_factor" in str(refused)):
+            is_named = key in str(refused) or (key == "rope_scaling" and "partial_rotary" in str(refused))
+            if is_named:
                 continue
-            is_ignored = False
-        if is_ignored and key not in ignored:
-            ignored[key] = value
-        elif (problem := mismatch(tmp_path, family, {key: value})) not in (None, "no model"):
-            problems[f"{key}={value}"] = problem
-    # To save time, those that we ignore are tried all at once, and one by one only if that fails.
-    if mismatch(tmp_path, family, ignored):
-        for key, value in ignored.items():
-            if (problem := mismatch(tmp_path, family, {key: value})) not in (None, "no model"):
-                problems[f"{key}={value}"] = problem
+            model = None  # right only if transformers refuses it too
+        if is_a_config(family, {key: value}):
+            (ignored if model == base else honoured).append((key, value))
+    assert len(ignored) > 10 and len(honoured) > 5
+
+    problems = {}
+    for group in [*groups_of(ignored), *groups_of(honoured)]:
+        problems |= problems_among(tmp_path, family, group)
     assert mismatch(tmp_path, family, {}) is None
     assert not problems, json.dumps(problems, indent=1)
 
@@ -221,7 +259,7 @@ def test_a_wrapper_may_leave_the_language_models_sizes_to_their_defaults():
         ({"model_type": "qwen3_next"}, "model_type=qwen3_next"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mamba"}}, "model_type=mamba"),
         ({"model_type": "gemma3"}, "text_config"),
-        ({"model_type": "gemma3", "text_config": {}, "quantization_config": {"bits": 4}}, "quantized"),
+        ({"model_type": "gemma3", "text_config": {}, "quantization_config": {"quant_method": "awq"}}, "awq"),
     ],
 )
 def test_what_cannot_come_in_is_named_and_no_other_family_is_suggested(tmp_path, capsys, fields, named):

@@ -1,12 +1,15 @@
-"""Writing a folder that transformers loads, as a stream: only a rearranged tensor is whole in memory."""
+"""Writing a folder that transformers loads. Only a rearranged tensor is ever whole in memory."""
 
 import json
 import math
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors
 
 from pretrain.arch.model import model_specs, parameter_count
 from pretrain.arch.specs import state_name
@@ -17,9 +20,10 @@ from pretrain.checkpoint.hf.folded import Folded
 from pretrain.checkpoint.hf.pretrained import INDEX, WEIGHTS
 from pretrain.checkpoint.hf.tokenizer_files import as_trained, generation_config, special_ids
 from pretrain.checkpoint.reader import Reader, counted, in_threads
-from pretrain.checkpoint.shard import DTYPES, TensorEntry, write_shard
+from pretrain.checkpoint.shard import DTYPES, TensorEntry
 from pretrain.console import progress_bar
 from pretrain.data.tokenizer import load_tokenizer
+from pretrain.errors import Failure
 from pretrain.files import sync
 
 EXPORT_DTYPES = {"float32": DTYPES["F32"], "bfloat16": DTYPES["BF16"]}
@@ -103,7 +107,31 @@ def _write_weights(folder: Path, entries: list[TensorEntry], file_bytes: float) 
     else:
         places = {entry.key: name for name, group in files.items() for entry in group}
         _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
-    in_threads(lambda name: write_shard(folder / name, files[name], compressed=False, checked=False), files)
+    in_threads(lambda name: _write_file(folder / name, files[name]), files)
+
+
+def _write_file(path: Path, entries: list[TensorEntry]) -> None:
+    """The library takes all of a file's tensors at once, so they are gathered on disk, and mapped."""
+    names = {dtype: name for name, dtype in EXPORT_DTYPES.items()}
+    with tempfile.TemporaryFile(dir=path.parent) as scratch:
+        for entry in entries:
+            scratch.writelines(window.data for window in entry.windows)
+        scratch.flush()
+        mapped = np.memmap(scratch, mode="r")
+        address = mapped.ctypes.data
+        specs = {}
+        for entry in entries:
+            size = math.prod(entry.shape) * entry.dtype.itemsize
+            specs[entry.key] = safetensors.TensorSpec(
+                dtype=names[entry.dtype], shape=entry.shape, data_ptr=address, data_len=size
+            )
+            address += size
+        assert address == mapped.ctypes.data + mapped.size, "a tensor's windows do not add up to its shape"
+        try:
+            safetensors.serialize_file(specs, path, {"format": "pt"})
+        except safetensors.SafetensorError as error:  # such as a full disk
+            raise Failure(f"Cannot write {path.name} of the export: {error}") from None
+    shutil.copymode(path.with_name("config.json"), path)  # the library ignores the umask
 
 
 def _write_json(file: Path, fields: dict[str, Any]) -> None:

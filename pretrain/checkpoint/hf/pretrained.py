@@ -1,12 +1,10 @@
 """Reading a transformers model, from a folder or the hub, a box at a time. Only safetensors are read."""
 
 import json
-import math
 import os
-from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,16 +14,9 @@ from pretrain.checkpoint.damage import reading
 from pretrain.checkpoint.hf.families import SPECIAL_IDS, family_named, from_transformers, with_defaults
 from pretrain.checkpoint.hf.families.base import Place
 from pretrain.checkpoint.hf.families.wrappers import text_key, wrapper_of
-from pretrain.checkpoint.reader import Reader, StoredBlock, Target
-from pretrain.checkpoint.shard import (
-    BFLOAT16,
-    CHUNK_BYTES,
-    DTYPES,
-    MOST_HEADER_BYTES,
-    Header,
-    from_bfloat16,
-    read_header,
-)
+from pretrain.checkpoint.hf.weights import Weight, WeightBlock, check_quantization, tensors_in, weights_of
+from pretrain.checkpoint.reader import Reader, StoredBlock
+from pretrain.checkpoint.shard import MOST_HEADER_BYTES
 from pretrain.config import Config
 from pretrain.config.data import DataConfig
 from pretrain.data.model_hub import Snapshot
@@ -33,26 +24,6 @@ from pretrain.errors import UserError
 from pretrain.sharding.boxes import Box
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-
-
-class _ViewedBlock(NamedTuple):
-    """Stands in for a StoredBlock where the box is a strided part of a stored tensor."""
-
-    path: Path
-    box: Box
-    dtype: np.dtype
-    offset: int
-    place: Place
-
-    def copy_to(self, targets: Sequence[Target]) -> None:
-        assert self.place.view
-        with reading(self.path):
-            stored = np.memmap(self.path, self.dtype, "r", self.offset, self.place.shape)
-        values = self.place.view(stored).reshape(self.box.shape)  # copies only if the view splits an axis
-        for box, out in targets:
-            if overlap := box.intersect(self.box):
-                part = values[overlap.within(self.box)]
-                out[overlap.within(box)] = from_bfloat16(part) if self.dtype == BFLOAT16 else part
 
 
 class PretrainedReader(Reader):
@@ -72,6 +43,8 @@ class PretrainedReader(Reader):
         try:
             fields = with_defaults(published)
             model = from_transformers(fields)
+            self._quantization = fields.get("quantization_config")
+            check_quantization(self._quantization)
             longest = int(fields["max_position_embeddings"])
         except UserError as error:
             raise UserError(f"{source}/config.json: {error}") from None
@@ -100,21 +73,21 @@ class PretrainedReader(Reader):
     @cached_property
     def all_blocks(self) -> dict[str, list[StoredBlock]]:
         """Fetches the weights, and checks their names and shapes against the config."""
-        headers = self._headers()
+        weights = self._weights()
         family, model = family_named(self.family), self._model
-        unused = {key for key in headers if not family.ignores(key, model)}
+        unused = {key for key in weights if not family.ignores(key, model)}
 
         def block(place: Place) -> StoredBlock:
-            if place.key not in headers:
+            if place.key not in weights:
                 raise UserError(f"{self.path} has no tensor {place.key}, which its config.json calls for.")
             unused.discard(place.key)
-            header, stored_key = headers[place.key]
-            return _block(header, place._replace(key=stored_key))
+            weights[place.key].check(place.shape)
+            return cast(StoredBlock, WeightBlock(weights[place.key], place))
 
         blocks = {}
         for name, spec in model_specs(model).items():
             ways = [family.places(spec, model), *family.other_places(spec, model)]
-            places = next((way for way in ways if way[0].key in headers), ways[0])
+            places = next((way for way in ways if way[0].key in weights), ways[0])
             blocks[state_name(name)] = [block(place) for place in places]
         if model.tie_embeddings and (head := family.their_name("head")) in unused:
             (embedding,) = blocks[state_name("embedding")]
@@ -127,16 +100,17 @@ class PretrainedReader(Reader):
             raise UserError(f"{self.path} has a tensor {min(unused):.200}, which has no counterpart here.")
         return blocks
 
-    def _headers(self) -> dict[str, tuple[Header, str]]:
-        """By each tensor's name in the language model: its file's header, and its name there."""
-        headers = {}
-        for header in map(read_header, self._weight_files()):
-            for stored_key in header.entries:
-                if key := text_key(stored_key, self.wrapper) if self.wrapper else stored_key:
-                    headers[key] = (header, stored_key)
-        return headers
+    def _weights(self) -> dict[str, Weight]:
+        """By their names in the language model alone."""
+        tensors = {}
+        for file in self.weight_files:
+            for tensor in tensors_in(file):
+                if key := text_key(tensor.key, self.wrapper) if self.wrapper else tensor.key:
+                    tensors[key] = tensor
+        return weights_of(tensors, self._quantization)
 
-    def _weight_files(self) -> list[Path]:
+    @cached_property
+    def weight_files(self) -> list[Path]:
         has_only_index = self._snapshot and (
             self._snapshot.is_downloaded(INDEX) and not self._snapshot.is_downloaded(WEIGHTS)
         )
@@ -169,23 +143,6 @@ class PretrainedReader(Reader):
             if not isinstance(fields, dict):
                 raise ValueError(f"it is not a JSON object of at most {MOST_HEADER_BYTES:,} bytes")
             return fields
-
-
-def _block(header: Header, place: Place) -> StoredBlock:
-    key, shape = place.key, place.shape
-    stored, span = header.locate(key)
-    if stored.dtype not in DTYPES:
-        raise UserError(
-            f"{header.path}: {key} is {stored.dtype:.20}. Only {', '.join(DTYPES)} are supported."
-        )
-    dtype = DTYPES[stored.dtype]
-    if stored.shape != shape or len(span) != math.prod(shape) * dtype.itemsize:
-        raise UserError(
-            f"{header.path}: {key} has shape {list(stored.shape)}, but config.json calls for {list(shape)}."
-        )
-    if place.view:
-        return cast(StoredBlock, _ViewedBlock(header.path, place.box, dtype, span.start, place))
-    return StoredBlock(header.path, place.box, dtype, [*span[::CHUNK_BYTES], span.stop])
 
 
 def _start_alike(*blocks: StoredBlock) -> bool:

@@ -70,11 +70,6 @@ def with_defaults(fields: Fields) -> Fields:
 def from_transformers(fields: Fields) -> ModelConfig:
     fields = with_defaults(fields)
     family = family_named(fields["model_type"])
-    if fields.get("quantization_config") is not None:
-        raise UserError(
-            "quantization_config says that the weights are quantized, which is not supported. "
-            "Give a copy of the model in bfloat16."
-        )
     for key, only in family.only.items():
         if (value := fields.get(key)) not in (None, only) and key not in (*family.defaults, *family.harmless):
             raise UserError(f"{key}={value!s:.80} has no counterpart here. Only {only} is supported.")

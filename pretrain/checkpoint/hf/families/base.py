@@ -62,7 +62,8 @@ class Family:
 
     @property
     def classified(self) -> set[str]:
-        return {*self.defaults, *self.aliases, *self.only, *self.harmless, "quantization_config"}
+        for_the_reader = "quantization_config"  # it says how the files store the weights
+        return {*self.defaults, *self.aliases, *self.only, *self.harmless, for_the_reader}
 
     def complete(self, fields: Fields) -> Fields:
         """With the defaults, and each value under both of its names."""

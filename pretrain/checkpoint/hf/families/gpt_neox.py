@@ -9,6 +9,7 @@ from pretrain.checkpoint.hf.families.classic import Classic, read_activation, wi
 from pretrain.checkpoint.hf.families.rope import PARTIAL, ROPE_DEFAULTS, read_rope, write_rope
 from pretrain.checkpoint.hf.families.views import part_of_each_head
 from pretrain.config.model import ModelConfig
+from pretrain.errors import UserError
 
 _RENAMED = {
     "dim": "hidden_size",
@@ -50,6 +51,7 @@ class GptNeoX(Classic):
         "attention_bias": True,
         "rotary_emb_base": 1e4,
         "rotary_pct": 0.25,
+        "head_dim": None,  # no field of their class, but their RoPE reads it
     }
     harmless = (*Classic.harmless, "attention_dropout", "hidden_dropout", "classifier_dropout", "is_decoder")
     names = (
@@ -61,9 +63,11 @@ class GptNeoX(Classic):
 
     def read(self, fields: Fields) -> dict[str, Any]:
         keys = {ours: fields[theirs] for ours, theirs in _RENAMED.items()}
+        if fields["head_dim"] not in (None, head_dim := keys["dim"] // keys["heads"]):
+            raise UserError(f"head_dim={fields['head_dim']!s:.80} has no counterpart here. Use {head_dim}.")
         rope = fields | {"rope_theta": fields["rotary_emb_base"], PARTIAL: fields["rotary_pct"]}
         own = {"norm": "layer", "mlp_bias": True, "activation": read_activation(fields, "hidden_act")}
-        return keys | own | read_rope(rope, keys["dim"] // keys["heads"])
+        return keys | own | read_rope(rope, head_dim)
 
     def write(self, model: ModelConfig) -> Fields:
         fields = {theirs: getattr(model, ours) for ours, theirs in _RENAMED.items()} | write_rope(model, True)

@@ -27,6 +27,8 @@ def read_windows(fields: Fields, slides: Callable[[int], bool]) -> list[int | No
     if kinds := fields["layer_types"]:
         if other := set(kinds) - {"sliding_attention", "full_attention"}:
             raise UserError(f"layer_types has {min(other)!s:.80}, which has no counterpart here.")
+        if len(kinds) < len(layers):
+            raise UserError(f"layer_types has {len(kinds)} entries, but num_hidden_layers={len(layers)}.")
         sliding = [kinds[layer] == "sliding_attention" for layer in layers]
     else:
         sliding = [slides(layer) for layer in layers]

@@ -19,9 +19,10 @@ class Mixtral(SparseLlamaLike):
         "sliding_window": None,
         "rms_norm_eps": 1e-5,
         "rope_theta": 1e6,
-        "num_experts": 8,
+        "num_local_experts": 8,
         "num_experts_per_tok": 2,
     }
+    aliases = {"num_experts": "num_local_experts"}
     harmless = (*SparseLlamaLike.harmless, "router_jitter_noise")
     names = SparseLlamaLike.names | {
         "moe.router": _MOE + "gate.weight",
