@@ -19,7 +19,8 @@ def keeps_tokenizer(config: Config, source_key: str, trained: Config, stored: st
     """
     name = config.data.tokenizer
     level = config.level_of("data.tokenizer")
-    if name in (None, stored, trained.data.tokenizer) or config.gives_way("data.tokenizer", to=source_key):
+    is_its_origin = name == trained.data.tokenizer != "bytes"  # which may have changed since, or be gone
+    if name in (None, stored) or is_its_origin or config.gives_way("data.tokenizer", to=source_key):
         return True
     assert name
     advice = "To keep the weights' own, give data.tokenizer=null."

@@ -19,6 +19,7 @@ from pretrain.cli.compose import (
 from pretrain.comm.environment import launched_rank, launched_size
 from pretrain.config import Config
 from pretrain.config.origins import Level
+from pretrain.console import log
 from pretrain.errors import Failure, UserError, retried
 
 if TYPE_CHECKING:
@@ -127,6 +128,10 @@ def _job(arguments: argparse.Namespace, overrides: list[str]) -> Config:
     config = compose_config(overrides, arguments.config_dir, base=saved)
     if not list_checkpoints(saved.run.dir) and not new_dir:
         check_queued_plugins(saved, config)
+    if any(key_of(argument) == "experiment" for argument in overrides) and not arguments.config_dir:
+        log.warning(
+            "+experiment has no effect: the saved config overrides our presets. Give its keys instead."
+        )
     # `--resume` is on the command line, so it overrides the run.dir and the source that a file names.
     config = config.replace({"run.dir": saved.run.dir}, Level.SAVED)
     names_source = max(map(config.level_of, ("checkpoint.load", "model.init_from"))) == Level.COMMAND_LINE

@@ -18,7 +18,8 @@ class CheckpointConfig(Section):
     keep_every: Count = 0
     """Save at every Nth step, and never delete these checkpoints. 0: none."""
     load: Text | None = None
-    """A checkpoint, or a run's newest, to branch from. A checkpoint in `run.dir` outranks it."""
+    """A checkpoint, or a run's newest, to branch from. It decides the model, the tokenizer and `optim.lr`,
+    unless you set them."""
     reset: Annotated[list[Literal["progress", "data", "optimizer"]], BeforeValidator(as_list)] = []
     """What a branch starts afresh: `progress` (the step and the schedule), `data` (the place in the data)
     or `optimizer` (momentum and moments)."""

@@ -13,15 +13,15 @@ INTRODUCTION = """\
 
 <!-- `make docs` writes this page from pretrain/config/. Edit the docstrings there. -->
 
-A config is the defaults below, then the presets, then YAML files, then the `key=value` arguments, in
-[Hydra](https://hydra.cc)'s syntax. `pretrain train … --cfg job` prints the result. A misspelt key, a wrong
-type or an impossible combination exits with status 2 before any rank starts.
+A config is made of presets, YAML files and `key=value` arguments, in [Hydra](https://hydra.cc)'s syntax.
+`pretrain train … --cfg job` prints what would be trained. A misspelt key, a wrong type or an impossible
+combination exits with status 2 before any rank starts.
 
 | Argument | Chooses |
 |---|---|
 | `my.yaml` | A file of keys, such as a run's `config.yaml`. Its `defaults` name presets or other files |
 | `+experiment=NAME` | A whole run from `conf/experiment/`: `tiny`, or one of the [methods](methods.md) |
-| `model=NAME` | A shape from `conf/model/`. It outranks the experiment's |
+| `model=NAME` | A shape from `conf/model/`. It overrides the experiment's |
 | `optim=muon`, `optim=adamw` | The optimizer, or one that a [plugin](python.md) adds |
 | `schedule=wsd`, `cosine` or `constant` | The learning-rate schedule, likewise |
 | `--config-dir DIR` | Your own presets, such as `DIR/experiment/mine.yaml` |
@@ -45,6 +45,24 @@ YAML files are UTF-8, or UTF-16 with a byte-order mark, and take dotted keys. A 
 
 Keys marked ◦ leave the result alone, and may change when a run resumes ([runs.md](runs.md)). A command-line
 value may nest 20 deep, and a sweep may have 10,000 jobs.
+
+## Precedence
+
+Each key takes its value from the last of these that sets it:
+
+1. The defaults below.
+2. Our presets.
+3. The source model: `model.init_from`, or the checkpoint that `checkpoint.load` names.
+4. A saved config: that of `--resume`, a run's `config.yaml`, or the one in `eval`'s checkpoint.
+5. Your own experiments, presets and YAML files.
+6. The command line.
+
+Keys that exclude each other follow the same order, so `data.train` on the command line replaces a file's
+`data.mix`. The same holds for `data.holdout` and `data.validation`, and for the four keys of a run's length.
+
+A saved config spells out every key, but not every key was your choice. When you give it other weights, the
+defaults in it, and the values that came from our presets or from its own source, give way to those weights.
+If a value that you did choose differs from the weights', the command is refused and names both.
 """
 
 

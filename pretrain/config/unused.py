@@ -9,7 +9,7 @@ from pretrain.config.origins import Level
 from pretrain.config.schema import Config, flatten
 from pretrain.config.training import LENGTH_KEYS
 
-# Our presets set these, and a run that builds on one may well outrank them.
+# Our presets set these, and a run that builds on one may well leave them unused.
 _IN_PRESETS = ("schedule.decay", "data.train", "data.holdout", "eval.tokens", "eval.every")
 _MUON = ("momentum", "nesterov", "ns_preset", "ns_iterations", "scale")
 _MOMENTUM = ("momentum_start", "momentum_warmup", "momentum_end")
@@ -79,8 +79,8 @@ def _rules(config: Config) -> Iterator[tuple[object, str, list[str]]]:
     yield model.attention == "gqa", "model.attention is gqa", ["model.mla"]
     yield not model.mtp, "model.mtp is false", ["model.mtp_loss"]
     yield objective == "next_token", "train.objective.name is next_token", ["train.objective.until"]
-    yield data.mix, "data.mix outranks it", ["data.train"]
-    yield data.validation, "data.validation outranks it", ["data.holdout"]
+    yield data.mix, "data.mix overrides it", ["data.train"]
+    yield data.validation, "data.validation overrides it", ["data.holdout"]
     is_scored = data.validation or data.holdout
     yield not is_scored, "there is no data.validation or data.holdout", ["eval.tokens"]
     is_idle = config.eval.every and not (is_scored or config.eval.tasks)
@@ -91,7 +91,6 @@ def _rules(config: Config) -> Iterator[tuple[object, str, list[str]]]:
         "eval.tasks is empty",
         ["eval.num_fewshot", "eval.truncate_fewshot", "eval.limit"],
     )
-    yield not config.checkpoint.keep, "checkpoint.keep=0 keeps all", ["checkpoint.keep_every"]
     rolling = ["guard.rewind", "guard.max_rollbacks"]
     yield guard.on_spike != "rollback", f"guard.on_spike is {guard.on_spike}", rolling
     yield guard.on_spike == "rollback", "guard.on_spike=rollback never skips", ["guard.max_skips"]
@@ -139,8 +138,8 @@ def unused_keys(config: Config, steps: int) -> list[str]:
 
 def _command_rules(command: str, config: Config) -> Iterator[tuple[object, str, list[str]]]:
     data, unread = config.data, f"not read by `pretrain {command}`"
-    yield data.mix, "data.mix outranks it", ["data.train"]
-    yield data.validation, "data.validation outranks it", ["data.holdout"]
+    yield data.mix, "data.mix overrides it", ["data.train"]
+    yield data.validation, "data.validation overrides it", ["data.holdout"]
     yield (
         not config.eval.tasks,
         "eval.tasks is empty",

@@ -106,6 +106,7 @@ def _from_parent(config: Config, source: str) -> Inherited:
     manifest = read_manifest(path)
     parent, reset = manifest.config, config.checkpoint.reset
     trained = parent.model.at_step(manifest.step)
+    _refuse_two_sources(config, parent)
 
     config = _with_model_of(config, trained if "progress" in reset else parent.model, "checkpoint.load")
     config = with_routing_biases(config, trained)
@@ -178,6 +179,17 @@ def _with_data_version(config: Config, parent: Config) -> Config:
     if is_final or level >= Level.FILE:
         return config
     return config.derive({"data.version": default_of("data.version")})
+
+
+def _refuse_two_sources(config: Config, parent: Config) -> None:
+    """Both keys are in order where a branch repeats the command that began its parent."""
+    source = config.model.init_from
+    is_named = config.level_of("model.init_from") >= max(Level.FILE, config.level_of("checkpoint.load"))
+    if source and is_named and not is_same_source(source, parent.model.init_from):
+        raise UserError(
+            f"model.init_from={source} and checkpoint.load={config.checkpoint.load} each give the weights. "
+            "Use model.init_from=null to branch, or checkpoint.load=null to start from that model."
+        )
 
 
 def _refuse_another_source(config: Config, saved: Config, checkpoint: Path) -> None:

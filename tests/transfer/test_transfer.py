@@ -145,7 +145,7 @@ def test_a_run_logs_its_groups_resumes_and_hands_its_multipliers_on(tmp_path):
     assert torch.equal(*logits)
     refused = place.train("other", f"model.init_from={tmp_path / 'whole'}", "model.base_dim=8", status=2)
     assert "use model.base_dim=4" in told_once(refused)
-    branch = [f"checkpoint.load={tmp_path / 'whole'}", "model.tie_embeddings=true"]
+    branch = [f"checkpoint.load={tmp_path / 'whole'}", "model.base_dim=null"]
     assert "Use model.base_dim=4 model.base_layers=2" in told_once(place.train("other", *branch, status=2))
     call("export", tmp_path / "whole", "--out", tmp_path / "out")
     samples = [
