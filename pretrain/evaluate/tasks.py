@@ -31,32 +31,49 @@ RESAMPLES = 1000  # for the standard error of a metric that is no mean
 REQUIREMENT = "lm-eval>=0.4.13,<0.4.14"
 
 _prompt_lengths: dict[tuple[Any, ...], list[int]] = {}  # a run evaluates many times, and measures once
+_state_after_loading: dict[Any, tuple[Any, Any, Any]] = {}  # by task
 
 
 def is_task_file(name: str) -> bool:
     return name.endswith((".yaml", ".yml"))
 
 
-@contextlib.contextmanager
-def _as_in_lm_eval(tasks: Sequence[Any] = ()) -> Iterator[None]:
-    """The seeds with which the `lm_eval` command starts. The caller gets its own random state back."""
+def _random_state() -> tuple[Any, Any, Any]:
     import torch
 
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    torch_state = torch.get_rng_state()
-    random.seed(0)
-    np.random.seed(1234)
-    torch.default_generator.manual_seed(1234)
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def _set_random_state(python_state: Any, numpy_state: Any, torch_state: Any) -> None:
+    import torch
+
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    torch.set_rng_state(torch_state)
+
+
+@contextlib.contextmanager
+def _as_in_lm_eval(tasks: Sequence[Any] = ()) -> Iterator[None]:
+    """The random state of the `lm_eval` command at its start, or once it has loaded these tasks.
+
+    A task may shuffle its answers with the global generators. The caller gets its own state back.
+    """
+    import torch
+
+    callers_state = _random_state()
+    if tasks:
+        _set_random_state(*_state_after_loading[tasks[0]])
+    else:
+        random.seed(0)
+        np.random.seed(1234)
+        torch.default_generator.manual_seed(1234)
     for task in tasks:
         task.set_fewshot_seed(seed=1234)
     try:
         with contextlib.redirect_stdout(sys.stderr):  # the harness prints, and stdout is for our results
             yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
+        _set_random_state(*callers_state)
 
 
 def _require_harness() -> None:
@@ -83,6 +100,7 @@ def _load(names: tuple[str, ...], num_fewshot: int | None = None) -> list[Loaded
             with _as_in_lm_eval():
                 group = _group_in(name) if is_task_file(name) else None
                 loaded = manager.load([group or name])
+                _state_after_loading.update(dict.fromkeys(loaded["tasks"].values(), _random_state()))
         except UserError:
             raise
         except Exception as error:  # a task's file and its data set can fail in any way
@@ -142,7 +160,7 @@ def check_tasks(tasks: Sequence[str], world_size: int = 1, num_fewshot: int | No
     for name, task in (item for loaded in entries for item in loaded["tasks"].items()):
         if num_fewshot and task.get_config("num_fewshot"):
             is_among_them = task.fewshot_cfg.split == task.get_config("test_split")  # the question itself
-            with _as_in_lm_eval():
+            with _as_in_lm_eval([task]):
                 most = len(task.fewshot_docs() or ()) - is_among_them
             if num_fewshot > most:
                 raise UserError(

@@ -1,15 +1,20 @@
 import functools
 import json
+import math
 import os
+import random
+import re
+from pathlib import Path
 
 import pytest
 import yaml
+from transformers import AutoTokenizer
 
 from pretrain.data.tokenizer import load_tokenizer
 from pretrain.evaluate.tasks import _load
 from tests.support.checkpoints import command, refusal, saved
 from tests.support.configs import small_config
-from tests.support.pretrained import tiny_model
+from tests.support.pretrained import EAGER, FAMILIES, VARIANTS, tiny_model
 from tests.support.ranks import run_cli
 from tests.support.runs import Workplace, call
 
@@ -50,32 +55,125 @@ def tasks(tmp_path):
     return [str(tmp_path / f"{name}.yaml") for name in TASKS]
 
 
-@pytest.mark.parametrize("settings", [{}, {"num_fewshot": 2, "limit": 0.5}])
-def test_tasks_score_as_through_the_harnesss_own_transformers_back_end(tmp_path, capsys, tasks, settings):
+def listed(tasks):
+    return f"eval.tasks=[{','.join(map(str, tasks))}]"
+
+
+def assert_as_in_lm_eval(report, folder, tasks, **settings):
+    """Every score and standard error, against those of `lm_eval --model hf`."""
     pytest.importorskip("accelerate")
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
+    model = HFLM(str(folder), device="cpu", dtype="float32", max_length=64, **EAGER)
+    manager = TaskManager(include_defaults=False)
+    theirs = simple_evaluate(model, tasks=tasks, task_manager=manager, bootstrap_iters=1000, **settings)
+    assert len({key.split("/")[0] for key in report["tasks"]}) == len(tasks)
+    for kind, suffix in ("tasks", ""), ("task_stderr", "_stderr"):
+        for key, value in report[kind].items():
+            task, metric = key.split("/")
+            assert value == pytest.approx(theirs["results"][task][f"{metric}{suffix},none"], rel=1e-3), key
+
+
+def edited(file, **changes):
+    Path(file).write_text(yaml.safe_dump(yaml.safe_load(Path(file).read_text()) | changes))
+    return file
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_fewshot": 2, "limit": 0.5}])
+def test_tasks_score_as_in_lm_eval_alone_and_beside_others(tmp_path, capsys, tasks, settings):
     keys = ["eval.truncate_fewshot=true", *(f"eval.{key}={value}" for key, value in settings.items())]
-    report = command(capsys, "eval", tmp_path / "model", f"eval.tasks=[{','.join(tasks)}]", *keys)
-    theirs = simple_evaluate(
-        HFLM(str(tmp_path / "model"), device="cpu", dtype="float32"),
-        tasks=tasks,
-        task_manager=TaskManager(include_defaults=False),
-        bootstrap_iters=1000,
-        **settings,
-    )["results"]
-    ours, errors = report["tasks"], report["task_stderr"]
-    assert errors["choice/acc"] > 0 and "last_word/perplexity" in errors
-    for key, error in errors.items():
-        task, metric = key.split("/")
-        assert error == pytest.approx(theirs[task][f"{metric}_stderr,none"], rel=1e-3), key
-    assert {"choice/acc_norm", "last_word/perplexity", "rolling/bits_per_byte", "writing/chrf"} <= set(ours)
-    assert ours["writing/chrf"] > 0
-    for key, score in ours.items():
-        task, metric = key.split("/")
-        assert score == pytest.approx(theirs[task][f"{metric},none"], rel=1e-4), key
+    report = command(capsys, "eval", tmp_path / "model", listed(tasks), *keys)
+    assert_as_in_lm_eval(report, tmp_path / "model", tasks, **settings)
+    scores = report["tasks"]
+    assert report["task_stderr"]["choice/acc"] > 0 and scores["writing/chrf"] > 0
+    assert {"choice/acc_norm", "last_word/perplexity", "rolling/bits_per_byte"} <= set(scores)
+    alone = {}
+    for task in tasks:
+        alone |= command(capsys, "eval", tmp_path / "model", listed([task]), *keys, "train.global_batch=3")[
+            "tasks"
+        ]
+    assert alone == pytest.approx(scores, rel=1e-4)
+
+
+def test_each_familys_export_scores_the_same_in_lm_eval(tmp_path, capsys, tasks):
+    """Some get a BOS token, added or not, and some a repetition penalty, as Qwen's models have."""
+    from lm_eval.tasks import TaskManager
+
+    loaded = list(TaskManager(include_defaults=False).load(tasks)["tasks"].values())
+    for index, case in enumerate([*FAMILIES, "phi3-long"]):
+        source = tmp_path / case
+        model = tiny_model(case.partition("-")[0], vocab_size=258, **VARIANTS.get(case, {}))
+        model.generation_config.repetition_penalty = 1.5 if index % 2 else 1.0
+        model.save_pretrained(source)
+        tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
+        tokenizer.add_special_tokens({"bos_token": "<s>"} if index % 3 else {"pad_token": "<pad>"})
+        tokenizer.add_bos_token = index % 3 == 1
+        tokenizer.save_pretrained(source)
+        some = tasks
+        report = command(capsys, "eval", source, listed(some), "eval.limit=2")
+        command(capsys, "export", source, "--out", source / "out")
+        assert_as_in_lm_eval(report, source / "out", loaded[: len(some)], limit=2)
+
+
+def test_few_shot_prompts_that_would_be_cut_are_refused(tmp_path, capsys, tasks):
+    words = ["eval", tmp_path / "model", listed(tasks[:1]), "eval.num_fewshot=2"]
+    message = refusal(capsys, *words)
+    assert "33 of the 36 2-shot prompts of choice" in message and "eval.truncate_fewshot=true" in message
+    needed = int(re.search(r"Use data.seq_len=(\d+)", message)[1])
+    assert "task_truncated_prompts" not in command(capsys, *words, f"data.seq_len={needed}")
+    refusal(capsys, *words, f"data.seq_len={needed - 1}")
+    assert command(capsys, *words, "eval.truncate_fewshot=true")["task_truncated_prompts"] == {"choice": 33}
+
+    place = Workplace(tmp_path)
+    assert "data.seq_len=" in call(*place.words("a", *words[2:], "eval.every=1"), status=2).stderr
+    place.train("a", *words[2:], "eval.every=1", "eval.truncate_fewshot=true", "train.stop_at=1")
+    place.resume("a", "eval.truncate_fewshot=false", "train.stop_at=2")  # as a run from before that key
+    assert place.column("a", "task_truncated_prompts/choice") == [36, 36]
+
+
+def test_a_task_that_shuffles_gets_lm_evals_seeds_and_leaves_ours_alone(tmp_path, capsys, tasks):
+    (tmp_path / "helper.py").write_text(
+        "import random\n"
+        "def shuffled(docs):\n"
+        "    shuffle = lambda doc: {'choices': random.sample(doc['choices'], 3)}\n"
+        "    return docs.map(shuffle, load_from_cache_file=False)\n"
+    )
+    file = Path(edited(tasks[1], metric_list=[{"metric": "perplexity"}]))
+    file.write_text(file.read_text() + "process_docs: !function helper.shuffled\n")
+    for seed in 1, 2:
+        _load.cache_clear()
+        random.seed(seed)
+        state = random.getstate()
+        report = command(capsys, "eval", tmp_path / "model", listed([tasks[0], file]))
+        assert random.getstate() == state
+        for kind in "tasks", "task_stderr":  # beside another task, it scores as it does there alone
+            report[kind] = {key: value for key, value in report[kind].items() if "choice/" not in key}
+        assert_as_in_lm_eval(report, tmp_path / "model", [str(file)])
+
+
+def test_generation_follows_the_models_generation_config(tmp_path, capsys, tasks):
+    folder = tmp_path / "model"
+
+    def report_with(**settings):
+        (folder / "generation_config.json").write_text(json.dumps(settings))
+        return command(capsys, "eval", folder, listed(tasks[3:]))
+
+    plain = report_with(eos_token_id=256)
+    ending_early = report_with(eos_token_id=[256, *range(0, 256, 5)], do_sample=True, temperature=0.7)
+    assert ending_early["tasks"] != plain["tasks"]
+    assert_as_in_lm_eval(ending_early, folder, tasks[3:])
+    (folder / "generation_config.json").write_text('{"eos_token_id": 256, "num_beams": 4}')
+    assert "num_beams=4" in refusal(capsys, "eval", folder, listed(tasks[3:]))
+    assert report_with(eos_token_id=256, num_beams=1) == plain
+
+
+def test_weights_that_are_not_finite_give_no_accuracy(tmp_path, tasks):
+    model = tiny_model("llama", vocab_size=257)
+    model.lm_head.weight.data[3] = math.nan
+    model.save_pretrained(tmp_path / "model")
+    assert "not finite" in call("eval", tmp_path / "model", listed(tasks[:1]), status=1).stderr
 
 
 def test_tasks_during_training_on_two_ranks_equal_those_of_the_checkpoint(tmp_path, capsys, tasks):

@@ -95,7 +95,11 @@ class Gpt2(Classic):
             return [place]
         out, *inputs = spec.shape
         start, total = (_QKV.index(part) * out, 3 * out) if part in _QKV else (0, out)
-        return [place._replace(shape=(*inputs, total), view=lambda theirs: theirs.T[start : start + out])]
+        return [
+            place._replace(
+                shape=(*inputs, total), view=lambda theirs: theirs.swapaxes(0, -1)[start : start + out]
+            )
+        ]
 
     def other_places(self, spec: TensorSpec, model: ModelConfig) -> Iterator[list[Place]]:
         """OpenAI's own files hold the model without its head, and so lack the prefix."""
