@@ -13,6 +13,7 @@ import pretrain
 from pretrain.data.length import global_batch
 from pretrain.engine.engine import Engine
 from pretrain.kernels import registry
+from pretrain.model.moe import MixtureOfExperts
 from pretrain.optim.optimizer import Optimizer
 from pretrain.parallel.expert import ExpertParallel
 from pretrain.run.synthetic import random_batch, without_data
@@ -25,6 +26,7 @@ class Step:
     counts: Counter
     peak_allocated: int  # bytes in tensors, by torch's allocator
     peak_used: int  # bytes of the card
+    in_plain_torch: set  # the primitives that no kernel took
 
     @property
     def replayed(self):
@@ -49,10 +51,11 @@ class Job:
         batch = random_batch(self.config, self.steps_done, rows)
         counters.reset_peak()
         torch.cuda.reset_peak_memory_stats()
-        with counters.counting() as counts:
+        in_plain_torch = set()
+        with counters.counting() as counts, noting_plain_torch(in_plain_torch):
             self.engine.forward_backward(batch)
             self.optimizer.step(1e-3, 1.0, self.steps_done, measure_rms)
-        return Step(counts, torch.cuda.max_memory_allocated(), counters.peak_bytes())
+        return Step(counts, torch.cuda.max_memory_allocated(), counters.peak_bytes(), in_plain_torch)
 
     def warm_up(self):
         """Returns its steps, after which all are alike.
@@ -74,7 +77,7 @@ def load_config(*overrides):
     config = pretrain.load_config(*overrides)
     if not config.data.tokenizer:
         config = config.replace({"data.tokenizer": "bytes"})
-    return without_data(config, set())
+    return without_data(config)
 
 
 @contextmanager
@@ -92,29 +95,33 @@ def started(*overrides, rank=0, ranks=1):
 
 
 @contextmanager
-def plain_torch_calls():
-    """Yields a set that collects each primitive that no kernel took, with the dtype of the call."""
-    calls = set()
+def noting_plain_torch(names):
+    """Adds to the set `names` each primitive that no kernel took."""
 
     def noting(name, plain):
         def run(*call):
             first = tree_leaves(call)[0]
-            if first.is_cuda:
-                calls.add((name, first.dtype))
+            if first.is_cuda and first.dtype != torch.float64:  # float64 is a kernel check's reference
+                names.add(name)
             return plain(*call)
 
         return run
 
-    # The kernel checks keep the original table, so their reference results are not noted.
     table = {name: noting(name, plain) for name, plain in registry.PLAIN.items()}
     with mock.patch.object(registry, "PLAIN", table):
-        yield calls
+        yield
 
 
 @contextmanager
 def even_routing():
-    """Every read gives 0, so expert parallelism would send nothing. Here it reads an even split instead."""
+    """Every read gives 0, so no token would travel or fit a capacity. Here the loads read as even instead."""
     read = torch.Tensor.tolist
+    sort = MixtureOfExperts._sort_by_expert
+
+    def sort_evenly(layer, routing):
+        slots, counts, _ = sort(layer, routing)
+        kept_share = min(layer.moe.capacity or 1, 1)
+        return slots, counts, int(kept_share * slots.numel())
 
     def read_even_counts(tensor):
         values = read(tensor)  # the host still waits
@@ -124,5 +131,8 @@ def even_routing():
         ranks = tensor.shape[1]  # [sent or received, rank]
         return 2 * [[len(caller.f_locals["x"]) // ranks] * ranks]
 
-    with mock.patch.object(torch.Tensor, "tolist", read_even_counts):
+    with (
+        mock.patch.object(torch.Tensor, "tolist", read_even_counts),
+        mock.patch.object(MixtureOfExperts, "_sort_by_expert", sort_evenly),
+    ):
         yield
