@@ -14,7 +14,7 @@ ON_NULL_GPU := $(BIN)/python -m tests.null_gpu.launch $(NULL_TORCH)
 WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 
-.PHONY: install torch run test test-all test-oldest test-null-gpu simulate gpu-check lint bench docs
+.PHONY: install torch run test test-all test-oldest test-null-gpu simulate coverage gpu-check lint bench docs
 
 install: $(VENV)/.installed
 
@@ -70,6 +70,14 @@ test-null-gpu: $(VENV)/.developing
 # make simulate RANKS=16 ARGS='model=llama3_8b train.global_batch=16'
 simulate: install
 	@$(ON_NULL_GPU) -m tests.null_gpu.simulate --ranks $(RANKS) $(ARGS)
+
+# Lists the lines that neither the CPU's tests nor the null GPU's execute, and fails if they exceed 2%.
+coverage: $(VENV)/.developing
+	rm -rf build/coverage
+	$(BIN)/python -m coverage run -m pytest $(WORKERS) -m 'not gpu'
+	$(ON_NULL_GPU) -m coverage run -m pytest $(WORKERS) tests/null_gpu
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 # The race needs the peer. If that cannot be installed, the other parts still run.
 gpu-check: $(VENV)/.developing

@@ -11,15 +11,6 @@ if sys.platform == "linux":  # gloo's thread spins, so on waking it should not t
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def pytest_configure(config):
-    for marker in [
-        "compiles: on the null GPU, Triton really compiles its kernels",
-        "illegal: on the null GPU, makes an illegal call on purpose",
-        "newest_torch: on the null GPU, left out on the oldest torch to save time",
-    ]:
-        config.addinivalue_line("markers", marker)
-
-
 @pytest.fixture(autouse=True)
 def assumed_peak(request, monkeypatch):
     """Measuring MFU's denominator takes longer than a minute run. Runs in a new interpreter still do."""

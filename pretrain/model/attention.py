@@ -70,6 +70,7 @@ class Attention(nn.Module):
         if self.qk_norm == "across_heads":
             q, k, v = qkv.split([heads * self.head_size for heads in (self.heads, *[self.key_heads] * 2)], -1)
             q, k = self._across_heads(q, self.query_norm), self._across_heads(k, self.key_norm)
+            v = v.contiguous()  # as a view, it would keep all of qkv alive until backward
             q, k, v = (each.view(*shape[:2], -1, self.head_size) for each in (q, k, v))
             q, k = (kernels.norm_rope(each, None, self.eps, cos, sin) for each in (q, k))
         else:

@@ -164,7 +164,8 @@ class Estimate:
         copies = (2 - narrow) * (narrow < 1) + 2 * (ring - 1) * bool(spec.attention.sparsity)
         return saved + copies * spec.attention.key_size(self.mesh.tp) * self.itemsize
 
-    def _activations(self, rank: Footprint) -> float:
+    def _activations(self, rank: Footprint, in_forward: bool = False) -> float:
+        """At their peak, or at the most that a forward pass meets."""
         pp, count, recompute = self.mesh.pp, self.micro_batches, self.config.train.recompute
         output = self.config.model.streams * self.residual * self.itemsize if pp > 1 else 0
         sizes = [
@@ -179,6 +180,8 @@ class Estimate:
             # The work space already has the operands of the block that backward is in.
             sizes.append(min(self._kept(k, recompute) - deferred_bytes(k, self.sizes) for k in rank.units))
         moments = in_flight(rank.pp_rank, pp, len(rank.stages), min(count, 4 * pp), self.schedule)
+        if in_forward:  # a longer moment is the end of a backward pass that has deferred its weight gradients
+            moments = {held for held in moments if len(held) <= 2 * len(rank.stages)}
         return self.tokens * max(sum(map(operator.mul, held, sizes)) for held in moments)
 
     def _whole(self, buckets: Iterable[BucketSize], weights: bool, gradients: bool) -> float:
@@ -212,9 +215,9 @@ class Estimate:
             vocabulary = math.ceil(model.vocabulary / self.mesh.tp)
             logits = min(tokens, HEAD_CHUNK_TOKENS[self.device]) * vocabulary
             logits = 3 * tokens * vocabulary if self.config.train.kernels == "reference" else logits
-            needs.append(
-                (logits + tokens * model.dim) * self.itemsize + self._whole(ends["head"], True, True)
-            )
+            head = (logits + tokens * model.dim) * self.itemsize + self._whole(ends["head"], True, True)
+            # The logits live only in forward, and the activations may peak later.
+            needs.append(head + self._activations(rank, in_forward=True) - activations)
         for kind in rank.units:
             if kind.name in ends:
                 continue

@@ -89,14 +89,15 @@ def main():
     os.environ.setdefault("NULL_FAST", "1")
     fast_triton.install()
     try:
-        result = simulate(options.overrides, options.ranks)
+        with counters.counting() as counts:
+            result = simulate(options.overrides, options.ranks)
     except UserError as error:
         parser.exit(2, f"error: {error}\n")
     except torch.OutOfMemoryError:
         card = torch.cuda.mem_get_info()[1] / GIB
         advice = "`pretrain plan` lists layouts that do, and NULL_GIB=400 simulates a larger card."
         parser.exit(2, f"error: The step does not fit in {card:.1f} GiB. {advice}\n")
-    if faults := counters.faults(counters.totals()):
+    if faults := counters.faults(counts):
         sys.exit(f"error: A real GPU would not run this step: {faults}")
     print(f"Simulated, not measured: a step of rank 0 of {options.ranks}.")
     print(json.dumps(result))

@@ -1,4 +1,4 @@
-// cuBLAS and cuDNN. Their headers come only with gigabytes of libraries, so each function here declares its
+// cuBLAS, cuSOLVER and cuDNN. Their headers come only with gigabytes of libraries, so each function here declares its
 // leading arguments itself, up to the last one that it reads.
 #include "state.h"
 
@@ -79,6 +79,14 @@ EXPORT int cublasLtMatmul(void*, void*, void* /*alpha*/,
                           void*, MatrixLayout* /*c*/,
                           void*, MatrixLayout* result, void*, void* /*workspace*/, size_t, void* stream) {
   return multiply(stream, "lt gemm", 2 * a->rows * a->columns * result->columns);
+}
+
+// cuSOLVER
+
+EXPORT int cusolverDnXpotrf_bufferSize(void*, void*, int, long, int, void*, long, int, size_t* device_bytes,
+                                       size_t* host_bytes) {
+  *device_bytes = *host_bytes = 0;
+  return 0;
 }
 
 // cuDNN
