@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pretrain.api.runs import RunRecord, read_run
 from pretrain.cli.plugins import settled
 from pretrain.comm.environment import launched_rank, launched_size
+from pretrain.comm.openmp import limit_spinning
 from pretrain.config import Config
 from pretrain.config.plugins import unlisted
 from pretrain.console import log, start_logging
@@ -30,6 +31,7 @@ def fit(config: Config, nproc: int | None = None, trust_plugins: bool = False) -
         raise UserError(f"nproc={nproc!r:.80} is not a count of local ranks. Use one such as nproc=2.")
     size = local.world_size(nproc)
     signals = Signals(is_guest=True)
+    limit_spinning()
     with ExitStack() as stack:
         stack.enter_context(trusting(trust_plugins))
         named = list[str]() if config.plugin_hashes else None  # with hashes, they are loaded or stored

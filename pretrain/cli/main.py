@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pretrain.comm.environment import ends_with_any_rank, launched_rank, launched_size
+from pretrain.comm.openmp import limit_spinning
 from pretrain.console import log, printable, start_logging
 from pretrain.errors import (
     FAULT_SUFFIX,
@@ -189,4 +190,5 @@ def _tell(failure: Failure) -> int:
 
 def main() -> None:
     sys.path[:] = installed_path()  # `python -m pretrain` must not import from a checkpoint that it stands in
+    limit_spinning()
     sys.exit(run(sys.argv[1:]))
