@@ -1,54 +1,32 @@
-"""Conversations, spelt by the tokenizer's chat template, and which of their tokens are the assistant's."""
+"""Conversations as token ids, and which of them count in the loss."""
 
-import datetime
-import json
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from pretrain.data.cache import digest
+from pretrain.data.chat_records import TEXT_KEYS, Conversation, read_conversation
+from pretrain.data.chat_template import ChatTemplate, Span, templates_of
+from pretrain.data.chat_trace import Answer, Trace, Untraceable
 from pretrain.data.pieces import IdPiece
 from pretrain.data.readers.opening import BadRecord
 from pretrain.data.vocabulary import Tokenizer
-from pretrain.errors import UserError
 
-MOST_MESSAGES = 1000  # each answer is found by spelling all that came before it
 LONGEST_CONVERSATION = 2**22  # characters; it is tokenized in one piece
-# Some templates write the date, and a run must not depend on it. This stands in for their function.
-_FIXED_DATE = (
-    "{% macro strftime_now(form) %}{{ form"
-    + "".join(
-        f"|replace('%{code}', '{datetime.date(2024, 7, 26):%{code}}')" for code in [*"aAbBdHmMSyY", "-d"]
-    )
-    + " }}{% endmacro %}{{ '' }}"
-)
-_CUE = 32  # characters of a generation prompt that a finished answer may lack, such as <think>
+_METHOD = 2  # in the token cache's keys: raise it when a record's ids or mask change
 
 
 class Chat:
     def __init__(self, tokenizer: Tokenizer, masked: bool) -> None:
         """With `masked`, only the assistant's tokens count in the loss."""
-        self.tokenizer, self.masked = tokenizer, masked
-        settings = json.loads(tokenizer.files.get("tokenizer_config.json", "{}"))
-        found = tokenizer.files.get("chat_template.jinja") or settings.get("chat_template") or []
-        self._templates = (
-            {"default": found}
-            if isinstance(found, str)
-            else {each["name"]: each["template"] for each in found}
-        )
-        if "default" not in self._templates:
-            raise UserError(
-                "The data holds conversations, and data.tokenizer has no chat template. Give a tokenizer "
-                "that has one, or a tokenizer's folder to which you have added chat_template.jinja."
-            )
-        self._named = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        self.fingerprint = digest(self._templates, self._named, masked)
+        self.tokenizer = tokenizer
+        self.masked = masked
+        sources, named_tokens = templates_of(tokenizer)
+        self._templates = {name: ChatTemplate(source, named_tokens) for name, source in sources.items()}
+        self.fingerprint = digest(sources, named_tokens, masked, _METHOD)
 
     @cached_property
     def _backend(self) -> Any:
@@ -57,88 +35,106 @@ class Chat:
     @cached_property
     def _special(self) -> re.Pattern[str]:
         added = self._backend.get_added_tokens_decoder().values()
-        return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
+        tokens = sorted((token.content for token in added if token.special), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
-    def encode(self, messages: Any, record: dict[str, Any]) -> IdPiece:
-        messages, tools = self._checked(messages), record.get("tools") or None
-        template = self._templates.get("tool_use" if tools else "default", self._templates["default"])
-        template = _FIXED_DATE + template if "strftime_now" in template else template
-        is_marked = bool(re.search(r"\{%-?\s*generation\s*-?%\}", template))
+    @cached_property
+    def _eos_text(self) -> str:
+        return self.tokenizer.decode([self.tokenizer.separator or 0])
 
-        def spell(count: int, prompt: bool = False) -> tuple[str, list[tuple[int, int]]]:
-            from transformers.utils.chat_template_utils import render_jinja_template  # in Jinja's sandbox
+    def encode(self, value: Any, record: dict[str, Any]) -> IdPiece:
+        conversation = read_conversation(value, record)
+        self._check(conversation)
+        name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
+        text, spans, lacks_stop = self._render(self._templates[name], conversation)
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise BadRecord("its text has half of a surrogate pair") from None
 
-            try:
-                texts, spans = render_jinja_template(
-                    conversations=[messages[:count]],
-                    tools=json.loads(tools) if isinstance(tools, str) else tools,
-                    chat_template=template,
-                    return_assistant_tokens_mask=is_marked,
-                    add_generation_prompt=prompt,
-                    **self._named,
-                )
-                texts[0].encode()
-            except Exception as error:  # a template raises what it likes
-                raise BadRecord(f"the chat template fails on it ({error!s:.200})") from None
-            return texts[0], spans[0] if is_marked else []
-
-        text, spans = spell(len(messages))
-        if not 0 < len(text) <= LONGEST_CONVERSATION:
-            raise BadRecord(f"it has {len(text):,} characters, and the limit is {LONGEST_CONVERSATION:,}")
         encoding = self._backend.encode(text, add_special_tokens=False)
-        ids, scored = np.array(encoding.ids, np.int64), np.zeros(len(encoding), bool)
-        if self.masked:
-            starts, ends = np.array(encoding.offsets).T
-            for at, message in enumerate(messages):
-                if message["role"] == "assistant" and not is_marked:
-                    before = spell(at, prompt=True)[0] if at else ""
-                    spans.append(self._answer(text, before, spell(at + 1)[0], message.get("content")))
-            for start, end in spans:  # a token of white space may have an empty span, at its end
-                scored |= np.where(
-                    starts < ends, (ends > start) & (starts < end), (ends > start) & (ends <= end)
-                )
-        separator = self.tokenizer.separator
-        closing = self.tokenizer.decode([separator or 0])
-        if ids[-1] != separator and not (closing and text.rstrip().endswith(closing)):
-            # Where the template ends an answer with no token of its own, the separator teaches it to stop.
-            stops = bool(scored[-1]) and not self._special.search(text, spans[-1][0])
-            ids, scored = np.append(ids, [separator or 0]), np.append(scored, stops)
-        return IdPiece(ids, scored if self.masked else None)
+        ids = np.array(encoding.ids, np.int64)
+        scored = _tokens_in(spans, text, encoding) if spans else np.zeros(len(ids), bool)
+        if not self.masked:  # the spans are those of the excluded answers
+            scored = ~scored
+        eos_id = self.tokenizer.separator or 0
+        if ids[-1] != eos_id and not (self._eos_text and text.rstrip().endswith(self._eos_text)):
+            # Where the template gives the last answer no stop token, the EOS teaches it to stop.
+            ids = np.append(ids, eos_id)
+            scored = np.append(scored, scored[-1] and (lacks_stop or not self.masked))
+        return IdPiece(ids, scored)
 
-    def _checked(self, messages: Any) -> list[dict[str, Any]]:
-        if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
-            raise BadRecord("the field is not a list of messages")
-        if len(messages) > MOST_MESSAGES:
-            raise BadRecord(f"it has {len(messages):,} messages, and the limit is {MOST_MESSAGES:,}")
-        # A table gives each message the keys of all.
-        messages = [{key: value for key, value in each.items() if value is not None} for each in messages]
-        for message in messages:
-            content = message.setdefault("content", "") if "tool_calls" in message else message.get("content")
-            if not (isinstance(message.get("role"), str) and isinstance(content, str)):
-                raise BadRecord(
-                    f"a message needs the strings role and content, and has {list(message)!s:.200}"
-                )
-            if (role := message["role"]) != "assistant" and re.fullmatch(r"(?i)\W*assistant\W*", role):
-                raise BadRecord(f"a message has the role {role!r:.40}; templates know it only as assistant")
-            if spelt := self._special.search(content):
-                raise BadRecord(f"a message spells the special token {spelt[0]}, which would forge a turn")
-        if self.masked and not any(message["role"] == "assistant" for message in messages):
+    def _check(self, conversation: Conversation) -> None:
+        size = 0
+        parts = [message.get(key) for message in conversation.messages for key in ("role", *TEXT_KEYS)]
+        parts += [message.get("tool_calls") for message in conversation.messages]
+        for text in _strings([*parts, conversation.tools]):
+            size += len(text)
+            if token := self._special.search(text):
+                raise BadRecord(f"a message spells the special token {token[0]}, which would forge a turn")
+        if size > 3 * LONGEST_CONVERSATION:  # reasoning stands under three keys
+            raise BadRecord(f"it has more characters than the limit of {LONGEST_CONVERSATION:,}")
+        if self.masked and not conversation.answers:
             raise BadRecord(
                 "no message has the role assistant; to train on all tokens, set data.chat_loss=all"
             )
-        return messages
 
-    def _answer(self, text: str, before: str, through: str, content: Any) -> tuple[int, int]:
-        """Where an answer lies in the text: from the generation prompt to the end of its turn."""
-        shared = (at for at in range(len(before), -1, -1)[: _CUE + 1] if text.startswith(before[:at]))
-        if (start := next(shared, None)) is not None:
-            if text.startswith(through):
-                return start, len(through)
-            # Some templates spell the last turn apart, as by keeping its reasoning.
-            tail = text.find(content.rpartition("</think>")[2].strip(), start)
-            if tail >= 0 and (stop := self._special.search(text, tail)):
-                return start, stop.end() + text.startswith("\n", stop.end())
-        raise BadRecord(
-            "the chat template rewrites earlier turns, so the assistant's cannot be found; "
-            "mark them in it with {% generation %}, or set data.chat_loss=all"
-        )
+    def _render(self, template: ChatTemplate, conversation: Conversation) -> tuple[str, list[Span], bool]:
+        """The text; the spans that count, or if not `masked` those that do not; if the last lacks a stop."""
+        text, blocks = template.render_with_blocks(conversation, template.adapted(conversation.messages))
+        if not 0 < len(text) <= LONGEST_CONVERSATION:
+            raise BadRecord(f"it has {len(text):,} characters, and the limit is {LONGEST_CONVERSATION:,}")
+        trace = Trace(template, conversation, self._special)
+        is_traced = trace.text == text
+        if is_traced and trace.restore_prompt():
+            text = trace.text
+            blocks = []
+        trace.refuse_dropped_parts()
+        if not self.masked and not conversation.excluded:
+            return text, [], False
+
+        try:
+            if not is_traced:
+                raise Untraceable
+            answers = trace.answers()
+        except Untraceable:
+            if not blocks or conversation.excluded:
+                raise
+            return text, blocks, not self._special.search(text, blocks[-1][0])
+        chosen = [answer for answer in answers if (answer.index in conversation.excluded) != self.masked]
+        lacks_stop = answers[-1].stop is None or not template.closes_answers
+        if blocks and self.masked:
+            return text, [span for answer in chosen for span in _within_blocks(answer, blocks)], lacks_stop
+        return text, [answer.span for answer in chosen], lacks_stop
+
+
+def _within_blocks(answer: Answer, blocks: list[Span]) -> list[Span]:
+    """`{% generation %}` may leave out more of an answer. It neither adds a header nor removes the stop."""
+    start, end = answer.span
+    spans = [(max(start, low), min(end, high)) for low, high in blocks if low < end and start < high]
+    return [*spans, answer.stop] if spans and answer.stop else spans
+
+
+def _tokens_in(spans: list[Span], text: str, encoding: Any) -> np.ndarray:
+    """[tokens] bool: those that overlap a span, unless they only lengthen the prompt's last white space."""
+    starts, ends = np.array(encoding.offsets).T
+    starts = np.minimum(starts, ends - 1)  # a token of white space may have an empty span, at its end
+    flags = np.zeros(len(starts), bool)
+    for start, end in spans:
+        inside = np.flatnonzero((ends > start) & (starts < end) & (start < end))
+        if len(inside) and starts[first := inside[0]] < start and text[starts[first] : ends[first]].isspace():
+            inside = inside[1:]
+        flags[inside] = True
+    return flags
+
+
+def _strings(value: Any) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, str):
+            yield item
+        elif isinstance(item, dict):
+            pending += [*item, *item.values()]
+        elif isinstance(item, list):
+            pending += item

@@ -33,6 +33,9 @@ _BATCH = 2**18 * _CORES  # characters
 _BATCHES_AT_ONCE = 2  # one is tokenized while the other is converted and written, and the next is read
 _COUNT = np.dtype("<i8")
 _RUN = 512  # tokens
+# Suffixes of a loss mask, a byte for each token. Under `data.version` 1, its documents are cut like any others.
+MASK = ".mask"
+MASK_V1 = ".scored"
 
 Arrays = dict[str, np.ndarray]  # by suffix
 
@@ -47,6 +50,7 @@ class Record:
     skipped: int = 0
     first_skipped: str | None = None
     notes: list[list[Any]] = field(default_factory=list)  # a file's place in the shard, and its Note
+    unscored: int = 0  # tokens that KEY.mask keeps out of the loss
     # Only while it is incomplete:
     tails: dict[str, int] | None = None  # each array's checksum of its open block
     surplus: int = 0
@@ -159,6 +163,8 @@ class CorpusShard:
                 record.pieces += count
                 record.tokens += len(arrays[".tokens"])
                 record.documents += len(arrays[".ends"])
+                if MASK in arrays:
+                    record.unscored += len(arrays[MASK]) - int(np.count_nonzero(arrays[MASK]))
                 if time.monotonic() - committed >= COMMIT_SECONDS:
                     _flush(*files)
                     record.tails = {suffix: writer.tail for suffix, writer in writers.items()}
@@ -171,6 +177,8 @@ class CorpusShard:
 
     def commit(self) -> None:
         values = asdict(self.record)
+        if not self.record.unscored:
+            del values["unscored"]
         if self.record.complete:  # as the first release wrote it, which may share the cache
             del values["tails"], values["surplus"]
             if not self.record.notes:
@@ -211,10 +219,11 @@ class CorpusShard:
 
 
 class IdShard(CorpusShard):
-    """Documents that come as ids. If `masked`, KEY.scored flags the tokens that count in the loss."""
+    """Documents that come as ids. The file with the suffix `mask` flags the tokens that count in the loss."""
 
-    def __init__(self, stem: Path, tokenizer: Tokenizer, vocab_size: int, masked: bool) -> None:
-        self.vocab_size, self.masked = vocab_size, masked
+    def __init__(self, stem: Path, tokenizer: Tokenizer, vocab_size: int, mask: str | None) -> None:
+        self.vocab_size = vocab_size
+        self.mask = mask
         super().__init__(stem, tokenizer)
 
     def _largest_id(self) -> int:
@@ -223,7 +232,21 @@ class IdShard(CorpusShard):
     def _arrays(self) -> dict[str, tuple[np.dtype, int]]:
         arrays = super()._arrays()
         del arrays[".surplus"]
-        return arrays | ({".scored": (np.dtype(bool), self.record.tokens)} if self.masked else {})
+        if self.mask and not self._masks_nothing:
+            arrays[self.mask] = np.dtype(bool), self.record.tokens
+        return arrays
+
+    @property
+    def _masks_nothing(self) -> bool:
+        """Any record may bring a mask, so this is known only at the end."""
+        return self.mask == MASK and self.record.complete and not self.record.unscored
+
+    def commit(self) -> None:
+        super().commit()
+        if self._masks_nothing:
+            path = self.path.with_suffix(MASK)
+            path.unlink(missing_ok=True)
+            checksums_of(path).unlink(missing_ok=True)
 
     def _encode(self, batch: list[IdPiece]) -> Arrays:
         if (largest := max(int(piece.ids.max()) for piece in batch)) > np.iinfo(self.record.dtype).max:
@@ -235,8 +258,10 @@ class IdShard(CorpusShard):
             ".tokens": np.concatenate([piece.ids.astype(self.record.dtype) for piece in batch]),
             ".ends": np.cumsum([len(piece.ids) for piece in batch]).astype(_COUNT),
         }
-        masks = [piece.scored for piece in batch if piece.scored is not None]
-        return arrays | ({".scored": np.concatenate(masks)} if self.masked else {})
+        if self.mask:
+            masks = [np.ones(len(ids), bool) if scored is None else scored for ids, scored in batch]
+            arrays[self.mask] = np.concatenate(masks)
+        return arrays
 
 
 def discarding(record: Path) -> Callable[[], None]:
@@ -255,9 +280,10 @@ def token_file(name: str, content_hash: str, columns: dict[str, Column]) -> Toke
         bounds_at(ends),
         lambda: ends.size,
         content_hash,
-        columns.get(".scored"),
+        columns.get(MASK, columns.get(MASK_V1)),
         columns.get(".surplus"),
         columns=columns,
+        keeps_documents_whole=MASK in columns,
     )
 
 

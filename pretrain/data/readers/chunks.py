@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from pretrain.data.cache import stamp
-from pretrain.data.readers.fields import split_field, text_of
+from pretrain.data.readers.fields import MASKS, side_names, split_field, text_of
 from pretrain.data.readers.opening import DAMAGE, BadRecord, TextFile, decompressed
 from pretrain.data.readers.options import Note
-from pretrain.data.readers.tables import MASKS, records_of
+from pretrain.data.readers.tables import records_of
 from pretrain.errors import UserError
 from pretrain.files import read_json
 
@@ -140,20 +140,27 @@ def _decoded(cell: bytes, encoding: str, name: str) -> Any:
     )
 
 
-def _masks(
+def _side_columns(
     file: TextFile, sample: bytes, names: list[str], sizes: Sequence[int | None], encodings: list[str]
 ) -> dict[str, Any]:
-    """The columns that bear on ids."""
-    masks = {}
-    for name in filter(names.__contains__, MASKS):
-        column, value = names.index(name), None
-        with suppress(BadRecord):
+    """The columns that bear on ids or a conversation."""
+    beside = {}
+    for name in side_names(names):
+        column = names.index(name)
+        try:
             value = _decoded(_cell(sample, sizes, column), encodings[column], name)
-        if isinstance(value, list | np.ndarray):
-            masks[name] = value
-        else:
-            file.note = Note(f"has {name}, which is not used, as it is not stored as an array of integers.")
-    return masks
+        except BadRecord:
+            is_one_number = re.match(r"u?int|float|bool", encodings[column])  # a class, say
+            if file.options.has_old_rules or is_one_number:
+                continue
+            raise BadRecord(
+                f"{name} is stored as {encodings[column]:.40}, and nothing is unpickled; write it as an array"
+            ) from None
+        if encodings[column] in ("str", "text"):
+            value = value.decode()
+        if not file.options.has_old_rules or (name in MASKS and isinstance(value, list | np.ndarray)):
+            beside[name] = value
+    return beside
 
 
 def mds_records(file: TextFile, field: str, masks: bool = True) -> Iterator[dict[str, Any]]:
@@ -166,7 +173,7 @@ def mds_records(file: TextFile, field: str, masks: bool = True) -> Iterator[dict
         # litdata's json is binary
         encodings = [re.sub("^json$", "mds json", each) for each in columns["column_encodings"]]
         for sample in _samples(file, file.bytes, offsets):
-            beside = _masks(file, sample, names, sizes, encodings) if masks else {}
+            beside = _side_columns(file, sample, names, sizes, encodings) if masks else {}
             yield beside | {name: _decoded(_cell(sample, sizes, column), encodings[column], name)}
 
 
@@ -215,7 +222,7 @@ def litdata_records(file: TextFile, field: str, masks: bool = True) -> Iterator[
         sizes, encodings = [None] * len(names), config["data_format"]
         for sample in _samples(file, stream, offsets):
             cell = sample if chunk.get("dim") else _cell(sample, sizes, column)
-            beside = _masks(file, sample, names, sizes, encodings) if masks else {}
+            beside = _side_columns(file, sample, names, sizes, encodings) if masks else {}
             yield beside | {name: _decoded(cell, encodings[column], name)}
 
 

@@ -4,9 +4,9 @@ import csv
 import itertools
 from collections import Counter, deque
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
-from pretrain.data.readers.fields import find_field, matches
+from pretrain.data.readers.fields import find_field, matches, side_names
 from pretrain.data.readers.opening import COMPRESSED, LONGEST_RECORD, TOO_LONG, BadRecord, TextFile
 from pretrain.data.readers.options import Note
 
@@ -17,11 +17,12 @@ _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not hold: spreadsheets do not quote the other kinds
 
 
-def read_csv(file: TextFile, field: str) -> Iterator[str | BadRecord]:
+def read_csv(file: TextFile, field: str, as_records: bool = False) -> Iterator[Any]:
+    """Each row's cell, or `as_records` a record of that cell and those that bear on it."""
     csv.field_size_limit(LONGEST_RECORD)
     header, delimiter = _find_header(file, field)
     if header:
-        yield from _below_header(file, field, header, delimiter)
+        yield from _below_header(file, field, header, delimiter, as_records)
 
 
 def _splits(line: str) -> list[tuple[list[str], str]]:
@@ -127,7 +128,7 @@ def _names(cells: list[str]) -> set[str]:
     return {name for cell in cells if len(cell) < 256 and (name := cell.strip('" \t\xa0').casefold())}
 
 
-def _below_header(file: TextFile, field: str, header: list[str], delimiter: str) -> Iterator[str | BadRecord]:
+def _below_header(file: TextFile, field: str, header: list[str], delimiter: str, as_records: bool) -> Iterator[Any]:
     def layout() -> tuple[int, int]:
         """The field's column, and the number of columns up to the last that has a name."""
         last = max(place for place, name in enumerate(header) if name.strip())
@@ -149,7 +150,7 @@ def _below_header(file: TextFile, field: str, header: list[str], delimiter: str)
             if may_be_title:
                 cells, mark = _splits(delimiter.join(row).partition("\n")[0])[0]
                 if len(cells) > 1 and matches(field, cells):
-                    yield from _below_header(file, field, cells, mark)
+                    yield from _below_header(file, field, cells, mark, as_records)
                     return
                 may_be_title = False
             if field.casefold() in (names := _names(row)) and matches(field, row):
@@ -161,7 +162,11 @@ def _below_header(file: TextFile, field: str, header: list[str], delimiter: str)
                     doubtful.setdefault(tuple(row), line)
             # Empty cells at the end may be missing, but a row that stops at the text may have lost some.
             if len(row) >= min(column + 2, named) and not any(map(str.strip, row[len(header) :])):
-                yield row[column]
+                if as_records:
+                    wanted = [header[column], *side_names(header)]
+                    yield {name: cell for name, cell in zip(header, row, strict=False) if name in wanted}
+                else:
+                    yield row[column]
                 continue
             switch = "" if quoting else f", and add {file.options.override_for(file.name, quoting=True)}"
             row = BadRecord(

@@ -6,12 +6,24 @@ from typing import Any
 from pretrain.data.readers.opening import LONGEST_RECORD, TOO_LONG, BadRecord
 
 _USUAL_FIELDS = ("text", "content", "raw_content", "code")  # a wide table may have them last
+LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "label_mask", "labels_mask")
+MASKS = ("attention_mask", "labels", *LOSS_MASKS)
+_BESIDE_MESSAGES = ("tools", "functions", "documents", "chat_template_kwargs", "system", "system_prompt", "prompt")
+
+
+def side_names(names: Collection[str], wanted: tuple[str, ...] = (*MASKS, *_BESIDE_MESSAGES)) -> list[str]:
+    """Of a table's columns, those that bear on a record's ids or conversation."""
+    return [name for name in names if _folded(name) in wanted]
+
+
+def _folded(name: str) -> str:
+    return name.strip("\ufeff \t\xa0").casefold()
 
 
 def matches(field: str, names: Collection[str]) -> list[str]:
     """The exact name, or else those that differ in letter case or surrounding space."""
     exact = [name for name in names if name == field]
-    return exact or [name for name in names if name.strip("\ufeff \t\xa0").casefold() == field.casefold()]
+    return exact or [name for name in names if _folded(name) == field.casefold()]
 
 
 def find_field(field: str, names: Collection[str]) -> str:
@@ -24,6 +36,16 @@ def find_field(field: str, names: Collection[str]) -> str:
             listed += f" (perhaps data.text_field={usual})"
         raise BadRecord(f"there is no field {field}; set data.text_field to one of its fields: {listed}")
     return found[0]
+
+
+def side_field(record: dict[str, Any], field: str) -> Any:
+    """The value of a field that a record may lack, such as attention_mask."""
+    if field in record:
+        return record[field]
+    for name, value in record.items():
+        if isinstance(name, str) and field in name.casefold() and _folded(name) == field:
+            return value
+    return None
 
 
 def split_field(field: str, names: Collection[str]) -> tuple[str, str]:

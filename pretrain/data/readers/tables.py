@@ -3,14 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pretrain.data.readers.fields import split_field, text_of
+from pretrain.data.readers.fields import side_names, split_field, text_of
 from pretrain.data.readers.opening import LONGEST_RECORD, TOO_LONG, BadRecord, TextFile
 from pretrain.errors import UserError, is_passing
 
 _ROWS_AT_ONCE = 128
-LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
-MASKS = ("attention_mask", "labels", *LOSS_MASKS)
-_BESIDE = (*MASKS, "tools")  # columns that bear on ids or a conversation
 
 
 def read_columnar(file: TextFile, field: str, as_records: bool = False) -> Iterator[Any]:
@@ -22,7 +19,8 @@ def read_columnar(file: TextFile, field: str, as_records: bool = False) -> Itera
         if file.head.startswith(b"PAR1"):
             table = parquet.ParquetFile(file.raw, buffer_size=2**20, pre_buffer=False)
             name, inner = _column(file, field, table.schema_arrow.names)
-            batches = _parquet_batches(table, name, _BESIDE if as_records else ())
+            beside = side_names(table.schema_arrow.names) if as_records else []
+            batches = _parquet_batches(table, name, beside)
         elif file.head.startswith(b"ARROW1"):
             table = pa.ipc.open_file(file.raw)
             name, inner = _column(file, field, table.schema.names)
@@ -56,13 +54,13 @@ def records_of(file: TextFile, batch: Any, name: str) -> Iterator[dict[str, Any]
     def values(column: Any) -> Any:
         column.validate(full=True)
         is_ids = pa.types.is_integer(getattr(column.type, "value_type", pa.null()))
-        return (
-            column.to_numpy(zero_copy_only=False)
-            if is_ids and not column.flatten().null_count
-            else column.to_pylist()
-        )
+        if is_ids and not column.flatten().null_count:
+            return column.to_numpy(zero_copy_only=False)
+        if file.options.has_old_rules or "struct" not in str(column.type):
+            return column.to_pylist()
+        return [_without_nulls(value) for value in column.to_pylist()]
 
-    names = [each for each in batch.schema.names if each == name or each in _BESIDE]
+    names = list(dict.fromkeys([name, *side_names(batch.schema.names)]))
     for start in range(0, len(batch), _ROWS_AT_ONCE):
         columns = [values(batch.column(each).slice(start, _ROWS_AT_ONCE)) for each in names]
         for row in zip(*columns, strict=True):
@@ -70,7 +68,17 @@ def records_of(file: TextFile, batch: Any, name: str) -> Iterator[dict[str, Any]
             yield dict(zip(names, row, strict=True))
 
 
-def _parquet_batches(table: Any, name: str, beside: tuple[str, ...]) -> Iterator[Any]:
+def _without_nulls(value: Any, in_list: bool = False) -> Any:
+    """A table gives each struct of a list the keys of all, so one tool call would have another's arguments."""
+    if isinstance(value, list):
+        return [_without_nulls(item, True) for item in value]
+    if isinstance(value, dict):
+        kept = {key: item for key, item in value.items() if item is not None or not in_list}
+        return {key: _without_nulls(item, in_list) for key, item in kept.items()}
+    return value
+
+
+def _parquet_batches(table: Any, name: str, beside: list[str]) -> Iterator[Any]:
     """A row group says how large its column is before it is decompressed, so long rows come few at a time."""
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)
