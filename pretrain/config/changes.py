@@ -66,6 +66,7 @@ def validation_changes(old: Config, new: Config) -> Changes:
     def deciding(config: Config) -> dict[str, Any]:
         data = config.data
         values: dict[str, Any] = {"eval.tokens": config.eval.tokens, "data.tokenizer": data.tokenizer}
+        values["data.version"] = max(data.version, 1)  # 0 and 1 score the same tokens
         values |= {f"data.{key}": getattr(data, key) for key in _READING}
         if data.validation:
             return values | {"data.validation": data.model_dump(mode="json")["validation"]}

@@ -94,7 +94,7 @@ class DataConfig(Section):
     """The field or column that holds a document's text, its token ids (as `input_ids` does) or a conversation
     (as `messages` does). `a.b` reaches into a nested record."""
     chat_loss: Literal["assistant", "all"] = "assistant"
-    """The tokens of a conversation that count in the loss."""
+    """The tokens of a conversation that count in the loss. `all` also ignores the loss masks of token ids."""
     encoding: Text = "utf-8"
     """The encoding of every text file that has no byte-order mark."""
     quoting: bool | None = None

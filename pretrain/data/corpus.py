@@ -27,6 +27,7 @@ from pretrain.data.sample_order import SampleOrder
 from pretrain.data.sources import SourceFiles, training_sources, validation_sources
 from pretrain.data.stream import Stream, scored_targets
 from pretrain.data.tokenizer import Tokenizer, open_tokenizer
+from pretrain.data.validation_rows import ValidationRows, choose_rows
 from pretrain.errors import UserError, retried
 
 DOWNLOADS_AT_ONCE = 8  # as in the hub's own `snapshot_download`
@@ -96,28 +97,28 @@ class Corpus:
         """Not in `fingerprint`, since a resumed run may take another `data.validation`."""
         return digest([[file.content_hash for file in stream.files] for stream in self.validation.values()])
 
+    def validation_rows(self, most_tokens: int | None, from_start: bool = False) -> list[ValidationRows]:
+        return choose_rows(list(self.validation.values()), self.config.data.seq_len, most_tokens, from_start)
+
     def validation_batches(
-        self, most_tokens: int | None, global_rows: int, rows_of: Callable[[int], range]
+        self,
+        most_tokens: int | None,
+        global_rows: int,
+        rows_of: Callable[[int], range],
+        from_start: bool = False,
     ) -> Iterator[Batch]:
-        """Each source from its start. They share `most_tokens` equally, as far as they reach."""
-        seq_len, streams = self.config.data.seq_len, list(self.validation.values())
-        targets = [stream.size - 1 for stream in streams]
-        if most_tokens is not None:
-            for done, source in enumerate(sorted(range(len(streams)), key=targets.__getitem__)):
-                targets[source] = min(targets[source], most_tokens // (len(streams) - done))
-                most_tokens -= targets[source]
-        firsts = np.cumsum([0, *(-(-count // seq_len) for count in targets)]).tolist()
-        for first in range(0, firsts[-1], global_rows):
-            count = min(global_rows, firsts[-1] - first)
+        seq_len = self.config.data.seq_len
+        streams = list(self.validation.values())
+        chosen = self.validation_rows(most_tokens, from_start)
+        every_row = [(source, *row) for source, part in enumerate(chosen) for row in part.rows]
+        for first in range(0, len(every_row), global_rows):
+            count = min(global_rows, len(every_row) - first)
             mine = rows_of(count)
-            sources = [bisect.bisect_right(firsts, first + row) - 1 for row in mine]
-            rows = []
-            for row, source in zip(mine, sources, strict=True):
-                position = (first + row - firsts[source]) * seq_len
-                rows.append((streams[source], position, min(seq_len, targets[source] - position)))
+            selected = every_row[first + mine.start : first + mine.stop]
+            rows = [(streams[source], position, targets) for source, position, targets in selected]
+            sources = np.array([source for source, _, _ in selected], np.int64)
             tokens, starts = read_rows(rows, seq_len, self.config.data.mask_documents)
-            scored = scored_targets(rows, seq_len)
-            yield Batch(0, count, mine.start, tokens, np.array(sources, np.int64), starts, scored)
+            yield Batch(0, count, mine.start, tokens, sources, starts, scored_targets(rows, seq_len))
 
     def describe(self, config: Config, steps: int, origin: Origin | None = None) -> str:
         """What a run of this many steps takes from each source."""
@@ -148,9 +149,27 @@ class Corpus:
                 log.warning(
                     "%s is repeated %.1f times; beyond about 4, repeats teach less.", name, final[name]
                 )
+            if stream.keeps_documents_whole:
+                _describe_packing(name, stream, data.seq_len)
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         return "\n".join(
             "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in table
+        )
+
+
+def _describe_packing(name: str, stream: Stream, seq_len: int) -> None:
+    packing = stream.packing(seq_len)
+    filled = sum(packing.targets) / max(len(packing.targets) * seq_len, 1)
+    log.info("The conversations of %s are packed whole, and fill %.0f%% of their rows.", name, 100 * filled)
+    if packing.cut:
+        log.warning(
+            "%s of the %s conversations of %s are longer than data.seq_len=%d, and go on in further rows, "
+            "without their start. data.seq_len=%d would hold all.",
+            f"{packing.cut:,}",
+            f"{packing.documents:,}",
+            name,
+            seq_len,
+            packing.longest - 1,
         )
 
 

@@ -33,6 +33,9 @@ def with_full_hashes(files: list[TokenFile], cache: Cache) -> list[TokenFile]:
 
     key = digest([(stamp(tokens.path), tokens.dtype.name) for tokens in sampled], whole)
     hashes = dict(zip(sampled, cache.remember(f"hashes/{key}.json", hash_all), strict=True))
+    for file in files:
+        if file.tokens in hashes and file.scored is not None:
+            hashes[file.tokens] = digest(hashes[file.tokens], file.scored.content_hash)
     return [replace(file, content_hash=hashes.get(file.tokens, file.content_hash)) for file in files]
 
 

@@ -52,7 +52,11 @@ def outline(corpus: Corpus) -> dict[str, Any]:
             return ["cached", file.name, file.content_hash, str(tokens.path), arrays]
         column = tokens.dtype.str, tokens.size, tokens.offset, tokens.watched()
         index = None if file.index is None else file.index.watched()
-        return ["in place", file.name, file.content_hash, *column, index, file.ends_by]
+        mask = None
+        if (scored := file.scored) is not None:
+            mask = str(scored.path), scored.dtype.str, scored.offset, scored.watched()
+        details = index, file.ends_by, mask, file.keeps_documents_whole
+        return ["in place", file.name, file.content_hash, *column, *details]
 
     def of_streams(named: dict[str, Stream]) -> dict[str, Any]:
         return {
@@ -124,6 +128,8 @@ def _in_place(
     watched: list,
     index: list | None,
     ends_by: str | None,
+    mask: list | None,
+    keeps_documents_whole: bool,
 ) -> TokenFile:
     """Its header and side files are read only if this rank comes to ask where its documents end."""
     tokens = Column(Path(name), np.dtype(dtype), size, offset).watch_as(watched)
@@ -140,4 +146,10 @@ def _in_place(
         return file.bounds
 
     bounds = (lambda low, high: opened()(low, high)) if ends_by else None
-    return TokenFile(name, tokens, bounds, lambda: None, content_hash)
+    scored = None
+    if mask:
+        mask_path, mask_dtype, mask_offset, mask_watched = mask
+        scored = Column(Path(mask_path), np.dtype(mask_dtype), size, mask_offset).watch_as(mask_watched)
+    return TokenFile(
+        name, tokens, bounds, lambda: None, content_hash, scored, keeps_documents_whole=keeps_documents_whole
+    )

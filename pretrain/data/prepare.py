@@ -1,6 +1,5 @@
 """Turns sources into token files: text is tokenized into the cache, and token files are opened in place."""
 
-import functools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -8,15 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.config import Config
+from pretrain.config.data import HOW_TO_BRANCH
 from pretrain.console import log, progress_bar
 from pretrain.data.cache import Busy, Cache, digest, stamp
 from pretrain.data.chat import Chat
+from pretrain.data.chat_v1 import ChatV1
 from pretrain.data.first_release import former_tokens, missing_notes
+from pretrain.data.id_records import IdReader
+from pretrain.data.mask_files import mask_path, open_mask
 from pretrain.data.paths import DataFile
 from pretrain.data.pieces import IdPiece, TextPiece, cut_into_pieces
 from pretrain.data.readers import Note, ReadOptions, format_of, options_key
-from pretrain.data.records import Content, Contents, Records, documents_in, ids_of
-from pretrain.data.shards import CorpusShard, IdShard
+from pretrain.data.records import Content, Contents, Records
+from pretrain.data.shards import MASK, MASK_V1, CorpusShard, IdShard
 from pretrain.data.sources import SourceFiles, training_sources, validation_sources
 from pretrain.data.stream import TokenFile
 from pretrain.data.token_files import READ_WHOLE, open_token_file, warn_if_no_document_ends
@@ -105,6 +108,7 @@ class Preparer:
                         job.result = open_token_file(
                             path, dtype, self.tokenizer, self.vocab_size, self.cache, whole
                         )
+                        job.result = self._with_mask(job.result, source.name, whole)
                         advance(job.size)
                     else:
                         if (content := contents.of(job.files[0])) not in recipes:
@@ -115,22 +119,57 @@ class Preparer:
         if self.data.mask_documents:
             in_place = [job.result for job in jobs if job.result and job.files[0].holds_tokens]
             warn_if_no_document_ends(in_place, source.key)
-        return [job.result for job in jobs if job.result]
+        files = [job.result for job in jobs if job.result]
+        self._check_objective(files, source.name)
+        return files
+
+    def _uses_masks(self, source: str) -> bool:
+        mix = self.data.mix or {}
+        return ((source in mix and mix[source].chat_loss) or self.data.chat_loss) == "assistant"
+
+    def _with_mask(self, file: TokenFile, source: str, whole: bool) -> TokenFile:
+        if not self._uses_masks(source):
+            return file
+        if self.data.has_old_rules:
+            if path := mask_path(file.tokens.path):
+                log.warning("%s is not used, so every token counts in the loss. %s", path, HOW_TO_BRANCH)
+            return file
+        mask = open_mask(file.tokens, whole)
+        if mask is None:
+            return file
+        # datatrove's documents are running text, and the other layouts hold conversations.
+        is_chat = file.tokens.path.suffix.lower() != ".ds" and file.ends_by in ("index", "table")
+        content_hash = digest(file.content_hash, mask.content_hash)
+        return replace(file, scored=mask, keeps_documents_whole=is_chat, content_hash=content_hash)
+
+    def _check_objective(self, files: list[TokenFile], source: str) -> None:
+        masked = [file.name for file in files if file.scored is not None]
+        if masked and self.objective != "next_token":
+            mix = self.data.mix or {}
+            key = f"data.mix.{source}" if source in mix and mix[source].chat_loss else "data"
+            advice = (
+                f"Use {key}.chat_loss=all" if self._uses_masks(source) else "Drop the answers of weight 0"
+            )
+            raise UserError(
+                f"train.objective.name={self.objective} chooses its own targets, so it cannot keep the loss "
+                f"on the assistant's tokens of {masked[0]}. {advice}."
+            )
 
     def _recipe(self, content: Content, source: str, name: str) -> _Recipe:
         data, tokenizer, vocab_size = self.data, self.tokenizer, self.vocab_size
+        uses_masks = self._uses_masks(source)
         if content == "ids":
-            convert = functools.partial(
-                ids_of, vocab_size=vocab_size, dtype=data.token_dtype, separator=tokenizer.separator
-            )
+            uses_masks = uses_masks and not data.has_old_rules
+            ids = IdReader(vocab_size, data.token_dtype, tokenizer.separator, uses_masks, data.has_old_rules)
+            rules = [] if data.has_old_rules else [data.version, uses_masks]
             return _Recipe(
-                digest(content, vocab_size, data.token_dtype, tokenizer.separator),
-                lambda stem: IdShard(stem, tokenizer, vocab_size, masked=False),
+                digest(content, vocab_size, data.token_dtype, tokenizer.separator, *rules),
+                lambda stem: IdShard(stem, tokenizer, vocab_size, MASK if uses_masks else None),
                 lambda readers: (
                     piece
                     for reader in readers
-                    for row in reader.values(convert)
-                    for piece in documents_in(row, tokenizer.separator)
+                    for row in reader.values(ids.read)
+                    for piece in ids.documents_in(row)
                 ),
             )
         if not tokenizer.has_text:
@@ -145,17 +184,19 @@ class Preparer:
                 lambda stem: CorpusShard(stem, tokenizer),
                 lambda readers: cut_into_pieces((part for reader in readers for part in reader), tokenizer),
             )
-        own = data.mix[source].chat_loss if data.mix and source in data.mix else None
-        chat = Chat(tokenizer, masked=(own or data.chat_loss) == "assistant")
-        if chat.masked and self.objective != "next_token":
-            key = f"data.mix.{source}" if own else "data"
-            raise UserError(
-                f"train.objective.name={self.objective} chooses its own targets, so it cannot keep the loss "
-                f"on the assistant's tokens of {name}. Use {key}.chat_loss=all."
+        chat = (ChatV1 if data.has_old_rules else Chat)(tokenizer, uses_masks)
+        mask: str | None = MASK
+        if data.has_old_rules:
+            mask = MASK_V1 if uses_masks else None
+            log.warning(
+                "The conversations of %s are cut at any token, and their masks may miss a stop token or "
+                "ignore a weight of 0. %s",
+                name,
+                HOW_TO_BRANCH,
             )
         return _Recipe(
             digest(content, tokenizer.fingerprint, chat.fingerprint, vocab_size > 2**16),
-            lambda stem: IdShard(stem, tokenizer, vocab_size, chat.masked),
+            lambda stem: IdShard(stem, tokenizer, vocab_size, mask),
             lambda readers: (piece for reader in readers for piece in reader.values(chat.encode)),
             (chat.fingerprint,),
         )
@@ -206,6 +247,8 @@ class Preparer:
         opened, notes = shard.open(job.name, digest(hashes, *recipe.content)), shard.record.notes
         if opened.tokens.checksums is None and not notes and not self.checked:
             notes = missing_notes(job.files, options, key, self.cache)
+        if shard.record.unscored:  # a resume must notice if the data's masks come or go
+            opened = replace(opened, content_hash=digest(opened.content_hash, MASK))
         for index, *note in notes:
             log.warning("%s", Note(*note).about(job.files[index].name, options))
         if skipped := shard.record.skipped:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from pretrain.config.data import HOW_TO_BRANCH
 from pretrain.data.cache import Cache, digest, reading
 from pretrain.data.embedded import structure_in
 from pretrain.data.paths import DataFile
@@ -15,10 +16,10 @@ from pretrain.data.readers import (
     ARTICLES,
     COLUMNAR,
     CSV,
-    PLAIN,
     JSON,
     LITDATA,
     MDS,
+    PLAIN,
     Documents,
     Note,
     ReadOptions,
@@ -87,8 +88,7 @@ def _ignored_mask(record: dict[str, Any]) -> Note | None:
     for name, unscored in {"labels": -100, **dict.fromkeys(LOSS_MASKS, 0)}.items():
         if isinstance(values := record.get(name), list | np.ndarray) and unscored in values:
             return Note(
-                f"has {name} of {unscored}, which this run's data.version ignores: every token counts in the "
-                "loss. To honour it, branch from this run with data.version=2."
+                f"has {name} of {unscored}, which are not used: every token counts in the loss. {HOW_TO_BRANCH}"
             )
     return None
 

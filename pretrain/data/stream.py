@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from pretrain.data.columns import WINDOW, Column
+from pretrain.data.packing import Packing, pack_whole
 from pretrain.errors import UserError
 
 # (low, high) -> the positions from low to high, both included, at which documents start or end
@@ -40,6 +41,7 @@ class TokenFile:
     columns: dict[str, Column] = field(default_factory=dict)  # all of a cached shard's, by suffix
     index: Column | None = None  # of a file that is read in place: what `bounds` reads
     ends_by: Literal["index", "table", "separator"] | None = None  # likewise, how `bounds` knows
+    keeps_documents_whole: bool = False  # in one sample if they fit, so that an answer sees its question
 
     def surplus_before(self, position: int) -> float:
         """Exact at the ends of documents, and interpolated within them."""
@@ -77,6 +79,8 @@ class Stream:
         self.ranges = [(0, self._offsets[-1])] if ranges is None else list(ranges)
         self._range_starts = [0, *itertools.accumulate(high - low for low, high in self.ranges)]
         self.size = self._range_starts[-1]
+        self.keeps_documents_whole = any(file.keeps_documents_whole for file in files)
+        self._packings: dict[int, Packing] = {}  # by sequence length
 
     def head(self, size: int) -> "Stream":
         """The first `size` tokens."""
@@ -89,7 +93,25 @@ class Stream:
 
     def samples(self, seq_len: int) -> int:
         """Each sample's last token is the next one's first, so that every token is a target once."""
+        if self.keeps_documents_whole:
+            return len(self.packing(seq_len).starts)
         return max(0, self.size - 1) // seq_len
+
+    def sample(self, index: int, seq_len: int) -> tuple[int, int]:
+        """Its position, and how many targets it has. The one after the last whole sample has the rest."""
+        if self.keeps_documents_whole:
+            packing = self.packing(seq_len)
+            return packing.starts[index], packing.targets[index]
+        return index * seq_len, min(seq_len, self.size - 1 - index * seq_len)
+
+    def packing(self, seq_len: int) -> Packing:
+        if seq_len not in self._packings:
+            windows = (
+                self.bounds(low, min(low + WINDOW + 1, self.size)) for low in range(0, self.size, WINDOW)
+            )
+            ends = itertools.chain(itertools.chain.from_iterable(windows), [self.size])
+            self._packings[seq_len] = pack_whole(ends, seq_len)
+        return self._packings[seq_len]
 
     def spans(self, low: int, high: int) -> list[tuple[TokenFile, int, int, int]]:
         """(file, where it starts in the stream, low and high within it)"""
@@ -120,7 +142,7 @@ class Stream:
         """Clears the flags of the tokens from `position` on that do not count in the loss."""
         for file, base, low, high in self.spans(position, position + len(scored)):
             if file.scored is not None:
-                scored[base + low - position : base + high - position] &= file.scored.read(low, high)
+                scored[base + low - position : base + high - position] &= file.scored.read(low, high) != 0
 
     def surplus(self, low: int, high: int) -> tuple[float, bool]:
         """How many more bytes the text had than these tokens spell, and whether that is known of all."""

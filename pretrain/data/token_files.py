@@ -28,8 +28,6 @@ def open_token_file(
     path: Path, dtype: str | None, tokenizer: Tokenizer, vocab_size: int, cache: Cache, whole: bool
 ) -> TokenFile:
     file = unwatched_token_file(path, dtype, tokenizer, vocab_size, cache, whole)
-    if path.suffix.lower() == ".ds" and Path(f"{path}.loss").exists():
-        log.warning("%s.loss is not used: every token counts in the loss", path)
     file.tokens.watch(whole, functools.partial(file.check, vocab_size=vocab_size))
     if file.index is not None:
         file.index.watch(whole)

@@ -1,6 +1,5 @@
 """The whole of `pretrain prune`: score, calibrate, prune, score again, and store."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +27,7 @@ def prune(
 
         def score() -> dict[str, Any]:
             with progress_bar("Scoring", config.eval.tokens) as advance:
-                found = evaluate(engine, corpus, tokenizer, config, advance)
-            return found if math.isfinite(found.get("loss", 0)) else {}
+                return evaluate(engine, corpus, tokenizer, config, advance)
 
         before = score()
         batches = list(calibration_batches(engine, corpus, tokens)) if method in CALIBRATED else []

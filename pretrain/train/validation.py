@@ -1,10 +1,21 @@
 """Evaluation between steps, as entries for a step's line of metrics."""
 
 import time
+from typing import Any
 
-from pretrain.evaluate.loss import evaluate
+from pretrain.evaluate.loss import NonFiniteLoss, evaluate
 from pretrain.evaluate.tasks import score_tasks
-from pretrain.train.state import Run
+from pretrain.train.state import Diverged, Run
+
+
+def _validation_loss(run: Run, step: int) -> dict[str, Any]:
+    from_start = run.config.data.has_old_rules  # its curve must go on over the same tokens
+    try:
+        return evaluate(run.engine, run.corpus, run.tokenizer, run.config, from_start=from_start)
+    except NonFiniteLoss as error:
+        if run.config.guard.on_spike == "rollback" and 0 < step < run.total_steps:
+            return {}  # the next step meets the same weights, and rolls back
+        raise Diverged(f"Validation failed after step {step}. {error}") from None
 
 
 def validate(run: Run, step: int) -> dict[str, float]:
@@ -13,7 +24,7 @@ def validate(run: Run, step: int) -> dict[str, float]:
         return {}
     entries, began = {}, time.perf_counter()
     with run.watchdog.patient():
-        if scores := evaluate(run.engine, run.corpus, run.tokenizer, run.config):
+        if scores := _validation_loss(run, step):
             entries = {"val_loss": scores["loss"], "val_bits_per_byte": scores["bits_per_byte"]}
             if len(scores["sources"]) > 1:
                 entries |= {f"val_loss/{name}": part["loss"] for name, part in scores["sources"].items()}

@@ -1,4 +1,7 @@
+import csv
 import json
+import random
+from collections import Counter
 
 import numpy as np
 import pyarrow as pa
@@ -79,6 +82,119 @@ def test_the_ids_and_masks_are_those_of_transformers_from_any_format(tmp_path):
         assert scored.tolist() == [bool(flag) for mask in theirs["assistant_masks"] for flag in mask]
 
 
+AGENT = (
+    (
+        "{{ instructions }}{{ tools | tojson if tools }}"
+        + TURNS.replace(
+            "BODY", "{{ m.content }}{{ m.tool_calls | map(attribute='function') | list | tojson }}"
+        )
+    )
+    .replace("{% endfor %}", "{{ eos_token }}{% endfor %}")
+    .replace("list | tojson", "list | tojson if m.tool_calls")
+)
+
+
+def agent_record(wrap=lambda value: value):
+    def call(**arguments):
+        calls = [{"type": "function", "function": {"name": "find", "arguments": wrap(arguments)}}]
+        return {"role": "assistant", "content": "", "tool_calls": calls}
+
+    result = {"role": "tool", "content": "none"}
+    messages = [*conversation("Où?"), call(what="boat") | {"weight": 0}, result, call(where="river")]
+    tools = [{"name": "find"}]
+    return {"messages": messages, "tools": tools, "chat_template_kwargs": {"instructions": "Look."}}
+
+
+def read(config, path):
+    stream = corpus_of(config.replace({"data.train": str(path)})).training["train"]
+    stream.unscore(0, scored := np.ones(stream.size, bool))
+    ids = np.array(ids_of(stream))
+    return [load_tokenizer("bytes").decode(part).replace(END, "|") for part in (ids, ids[scored])]
+
+
+def test_one_record_gives_the_same_ids_and_mask_in_every_format(tmp_path):
+    config = chat_config(tmp_path, AGENT)
+    record = agent_record()
+    calls = [json.dumps([message["tool_calls"][0]["function"]]) for message in record["messages"][1::2]]
+    text = f'Look.[{{"name": "find"}}][user]Où?|[assistant]{calls[0]}|[tool]none|[assistant]{calls[1]}|'
+    as_strings = {key: json.dumps(value) for key, value in record.items()}
+    layouts = {
+        "plain": record,
+        "openai": agent_record(json.dumps),
+        "json": as_strings,
+        "pandas": {key: repr(value) for key, value in record.items()},
+        "capitals": {key.title(): value for key, value in record.items()},
+        "whole": {"messages": json.dumps(record)},
+    }
+    for name, layout in layouts.items():
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps(layout))
+        parquet.write_table(pa.Table.from_pylist([layout]), tmp_path / f"{name}.parquet")
+        with (tmp_path / f"{name}.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([layout, layout.values()])
+        for suffix in ("jsonl", "parquet", "csv"):
+            assert read(config, tmp_path / f"{name}.{suffix}") == [text, calls[1] + "|"], (name, suffix)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}], "system": "s"},
+        {
+            "messages": [{"role": " User", "content": "q"}, {"role": "Assistant", "content": "a"}],
+            "system": "s",
+        },
+        {"messages": conversation([{"type": "text", "text": "q"}], [{"text": "a"}]), "system_prompt": "s"},
+        {"messages": conversation("q", "a")[1:], "prompt": conversation("q"), "system": "s"},
+    ],
+)
+def test_other_layouts_of_a_conversation(tmp_path, record):
+    (tmp_path / "a.jsonl").write_text(json.dumps(record))
+    assert read(chat_config(tmp_path), tmp_path / "a.jsonl") == ["[system]s|[user]q|[assistant]a|", "a|"]
+
+
+def test_what_a_template_passes_over_is_refused(tmp_path):
+    config = chat_config(tmp_path, PLAIN.replace("in messages", "in messages if m.role != 'developer'"))
+    for more, message in [
+        ({"messages": [{"role": "developer", "content": "d"}, *CHATS[1]]}, "role is 'developer'"),
+        ({"tools": [{"name": "find"}]}, "the record's tools"),
+        ({"chat_template_kwargs": {"instructions": "Look."}}, "kwargs.instructions"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "may not set"),
+        ({"messages": json.dumps(CHATS[1])[:-5]}, "cut short"),
+    ]:
+        (tmp_path / "a.jsonl").write_text(json.dumps({"messages": CHATS[1]} | more))
+        with pytest.raises(UserError, match=message):
+            read(config, tmp_path / "a.jsonl")
+
+
+def test_weight_0_holds_where_all_other_tokens_count(tmp_path):
+    chats = [[*conversation("q"), {"role": "assistant", "content": "bad", "weight": 0}, *CHATS[1]]]
+    config = chat_config(tmp_path, chats=chats, chat_loss="all")
+    assert scored_text(config) == "[user]q|[assistant][user]2+2|[assistant]4|"
+
+
+def test_an_epoch_scores_each_answer_once_and_beside_its_question(tmp_path):
+    chance = random.Random(0)
+    chats = [conversation("Q" * chance.randint(1, 20), "Z" * chance.randint(1, 26)) for _ in range(50)]
+    chats.append(conversation("Q", "L" * 200))
+    config = chat_config(tmp_path, chats=chats, seq_len=64, **{"train.global_batch": 1})
+    corpus = corpus_of(config)
+    loader = Loader(config, corpus, Origin(1, {}))
+    batches = [loader.read(step + 1) for step in range(corpus.training["train"].samples(64))]
+    scored = Counter(np.concatenate([batch.tokens[:, 1:][batch.scored] for batch in batches]).tolist())
+    assert scored == {ord("Z"): sum(len(chat[1]["content"]) for chat in chats[:-1]), ord("L"): 200, 256: 51}
+    for batch in batches:
+        assert "Z" not in load_tokenizer("bytes").decode(batch.tokens[0]).partition("[user]Q")[0]
+
+
+def test_a_run_of_version_1_keeps_its_masks_and_rows(tmp_path, caplog):
+    chats = [[*conversation("q"), {"role": "assistant", "content": "bad", "weight": 0}], *CHATS]
+    config = chat_config(tmp_path, chats=chats, version=1)
+    assert scored_text(config) == "bad|oui|là|4|"
+    assert "data.version=2" in caplog.text
+    assert corpus_of(config).training["train"].sample(1, 30) == (30, 30)
+    assert scored_text(config.replace({"data.version": 2})) == "oui|là|4|"
+
+
 def mixed(folder, **keys):
     mix = {
         "asked": {"path": folder / "chat.jsonl"},
@@ -104,10 +220,13 @@ def test_in_a_mix_only_the_masked_source_loses_targets(tmp_path):
 @pytest.mark.parametrize(
     ("chat", "message"),
     [
-        ([{"role": "Assistant", "content": "a"}, *CHATS[1]], "know it only as assistant"),
+        ([CHATS[1][0], CHATS[1][1] | {"weight": 0.5}], "only 0 and 1"),
+        ([CHATS[1][0], CHATS[1][1] | {"reasoning_content": "so"}], "leaves out reasoning_content"),
+        ([CHATS[1][0], CHATS[1][1] | {"tool_calls": [{"name": "f"}]}], "leaves out tool_calls"),
+        ([{"role": "user", "content": [{"type": "image"}]}, CHATS[1][1]], "type image"),
         (conversation("alone"), r"data\.chat_loss=all"),
         (conversation("a", f"b{END}"), "spells the special token"),
-        ([{"from": "human", "value": "a"}], "role and content"),
+        ([{"speaker": "human", "value": "a"}], "role and content"),
         (conversation(*"ab" * 501), "limit is 1,000"),
     ],
 )
@@ -123,7 +242,7 @@ def test_templates_that_cannot_serve(tmp_path):
         corpus_of(chat_config(tmp_path, tokenizer="bytes"))
     with pytest.raises(UserError, match="template fails"):
         corpus_of(chat_config(tmp_path, "{{ raise_exception('no') }}"))
-    counted = "{{ messages | length }}" + "." * 40 + PLAIN
+    counted = "{{ messages[0].content | length }}" + "." * 40 + PLAIN
     with pytest.raises(UserError, match=r"data\.chat_loss=all"):
         corpus_of(chat_config(tmp_path, counted))
     assert scored_text(chat_config(tmp_path, counted, chat_loss="all")).endswith(".[user]2+2|[assistant]4|")

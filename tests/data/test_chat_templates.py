@@ -4,10 +4,12 @@ import importlib.util
 import json
 import random
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
+from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from pretrain.data.chat import Chat
@@ -18,6 +20,14 @@ from pretrain.data.vocabulary import Tokenizer
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.name.removesuffix("_training.jinja") for path in FOLDER.glob("*_training.jinja"))
+QUICK = ["qwen3", "glm4moe", "gptoss", "mistral_nemo", "llama3_1_v2", "phi3", "gemma3", "smollm3"]
+DRAWS = 60
+DROPPED = {
+    "reasoning_content": "Let me see.",
+    "tool_calls": "call0000",
+    "content": "Be brief.",
+    "the": "Finds",
+}
 NAMED_TOKENS = {"bos_token": "<bos>", "eos_token": "<|endoftext|>"}
 # Answers that also occur in headers and prompts, or that begin as a generation prompt goes on
 ANSWERS = ["a", "t", "A", "<", "user", "assistant", "Why?", " Green. ", "\n1\n", "<b>", 'Déjà "vu"\n\n東京']
@@ -47,8 +57,8 @@ def draw(chance):
             messages.append(answer("", tool_calls=[call]))
             messages.append({"role": "tool", "name": "find", "tool_call_id": call["id"], "content": "river"})
         messages.append(answer(chance.choice(ANSWERS)))
-    if chance.random() < 0.3:
-        record["chat_template_kwargs"] = {"enable_thinking": chance.random() < 0.5}
+    if reasons or chance.random() < 0.3:
+        record["chat_template_kwargs"] = {"enable_thinking": reasons or chance.random() < 0.5}
     return record
 
 
@@ -71,35 +81,76 @@ def render(template, record, **options):
     return texts[0], blocks
 
 
-def scored_runs(tokenizer, piece):
-    edges = np.flatnonzero(np.diff(piece.scored, prepend=False, append=False)).reshape(-1, 2)
-    return [tokenizer.decode(piece.ids[start:end]) for start, end in edges]
+def runs_of(flags):
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
 
 
-def compare(name, draws):
+def merged(text, blocks):
+    flags = np.zeros(len(text), bool)
+    for start, end in blocks:
+        flags[start:end] = True
+    return [text[start:end] for start, end in runs_of(flags)]
+
+
+# What a twin counts, or leaves out, before an answer although its own generation prompt says otherwise
+DISPUTED_STARTS = {
+    "deepseekv4": "</think>",  # the prompt ends with <think>
+    "diffusion_gemma": "<|turn>model\n",  # after a tool's result, the prompt has no header
+    "nemotron": "<think>",  # the prompt has it
+}
+
+
+def comparable(name, answers):
+    """Twins differ among themselves in white space beside tags. GLM's last stop is our EOS, and their <|user|>."""
+    disputed = next((start for family, start in DISPUTED_STARTS.items() if name.startswith(family)), "")
+    answers = [answer.removeprefix(disputed).removesuffix("\n") for answer in answers]
+    if name.startswith("glm"):
+        answers[-1] = answers[-1].replace("<|endoftext|>", "<|user|>")
+    return [answer.replace("\n</think>", "</think>") for answer in answers]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in NAMES]
+)
+def test_the_mask_on_a_published_template_is_its_twins(name):
     published = (FOLDER / f"{name}.jinja").read_text()
     twin = (FOLDER / f"{name}_training.jinja").read_text()
     tokenizer = tokenizer_for(published)
     chat = Chat(tokenizer, masked=True)
     chance = random.Random(name)
-    for _ in range(draws):
+    read = 0
+    for _ in range(DRAWS):
         record = draw(chance)
         try:
             text, _ = render(published, record)
-            twin_text, (blocks,) = render(twin, record, return_assistant_tokens_mask=True)
-        except Exception:
+        except (TemplateError, TypeError):
             continue
         try:
             piece = chat.encode(record["messages"], record)
         except BadRecord as problem:
-            yield "refused", record, str(problem), text
+            key = re.search(r"leaves out (\w+)", str(problem))
+            assert key, (str(problem), record)
+            assert DROPPED[key[1]] not in text, (str(problem), record)
             continue
-        if twin_text.startswith(text):
-            merged = []
-            for start, end in blocks:
-                if merged and merged[-1][1] == start:
-                    start = merged.pop()[0]
-                merged.append((start, end))
-            yield "compared", record, scored_runs(tokenizer, piece), [twin_text[a:b] for a, b in merged]
-        else:
-            yield "other", record, scored_runs(tokenizer, piece), text
+        read += 1
+        ours = [tokenizer.decode(piece.ids[start:end]) for start, end in runs_of(piece.scored)]
+        prompt = tokenizer.decode(piece.ids[~piece.scored])
+        for message in record["messages"]:
+            is_answer = message["role"] == "assistant"
+            assert message["content"].strip() in ("".join(ours) if is_answer else prompt), record
+        assert not re.search(r"\d: |brief|river", "".join(ours)), record
+        with suppress(TemplateError, TypeError):
+            twin_text, (blocks,) = render(twin, record, return_assistant_tokens_mask=True)
+            if twin_text.startswith(text) and "0: " in text:
+                assert comparable(name, ours) == comparable(name, merged(twin_text, blocks)), record
+    assert read or name.startswith("llava")  # which fails on strings, and so has no reference here
+
+
+def test_an_answer_of_weight_0_leaves_the_others_as_they_were():
+    for name in QUICK:
+        tokenizer = tokenizer_for((FOLDER / f"{name}.jinja").read_text())
+        chat = Chat(tokenizer, masked=True)
+        messages = [{"role": role, "content": "a"} for role in ("user", "assistant") * 3]
+        whole = runs_of(chat.encode(messages, {}).scored).tolist()
+        messages[3]["weight"] = 0
+        assert runs_of(chat.encode(messages, {}).scored).tolist() == [whole[0], whole[2]], name

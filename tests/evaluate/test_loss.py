@@ -65,3 +65,23 @@ def test_eval_refuses_what_cannot_work(tmp_path, capsys, model):
     for file in source.glob("*tokenizer*"):
         file.unlink()
     assert "data.tokenizer" in refusal(capsys, "eval", source, data)
+
+
+def test_a_limited_score_stands_for_the_whole_set(tmp_path, capsys, model):
+    (tmp_path / "long.txt").write_text("a" * 1600 + "z" * 1600)
+    (tmp_path / "short.txt").write_text("#" * 320)
+    sets = ",".join(f"{name}:'{tmp_path / name}.txt'" for name in ("long", "short"))
+    words = ["eval", tmp_path / "model", f"data.validation={{{sets}}}", "data.seq_len=16"]
+    whole = command(capsys, *words, "eval.tokens=null")
+    part = command(capsys, *words, "eval.tokens=128")
+    assert part["tokens"] == 128
+    assert abs(nats(model, "a" * 160, 16) - nats(model, "z" * 160, 16)) / 160 > 0.1
+    assert part["loss"] == pytest.approx(whole["loss"], abs=0.01)
+    assert part["sources"]["long"]["loss"] == pytest.approx(whole["sources"]["long"]["loss"], abs=0.01)
+
+
+def test_a_loss_that_is_not_finite_is_a_failure(tmp_path, model):
+    model.model.norm.weight.data.fill_(3e38)
+    model.save_pretrained(tmp_path / "model")
+    result = run_cli("eval", tmp_path / "model", f"data.validation={tmp_path}/french.jsonl", "--json")
+    assert result.status == 1 and "The loss on validation is" in result.stderr

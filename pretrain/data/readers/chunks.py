@@ -10,7 +10,7 @@ import json
 import re
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ import numpy as np
 from pretrain.data.cache import stamp
 from pretrain.data.readers.fields import MASKS, side_names, split_field, text_of
 from pretrain.data.readers.opening import DAMAGE, BadRecord, TextFile, decompressed
-from pretrain.data.readers.options import Note
 from pretrain.data.readers.tables import records_of
 from pretrain.errors import UserError
 from pretrain.files import read_json

@@ -128,7 +128,9 @@ def _names(cells: list[str]) -> set[str]:
     return {name for cell in cells if len(cell) < 256 and (name := cell.strip('" \t\xa0').casefold())}
 
 
-def _below_header(file: TextFile, field: str, header: list[str], delimiter: str, as_records: bool) -> Iterator[Any]:
+def _below_header(
+    file: TextFile, field: str, header: list[str], delimiter: str, as_records: bool
+) -> Iterator[Any]:
     def layout() -> tuple[int, int]:
         """The field's column, and the number of columns up to the last that has a name."""
         last = max(place for place, name in enumerate(header) if name.strip())

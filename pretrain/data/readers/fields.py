@@ -6,9 +6,24 @@ from typing import Any
 from pretrain.data.readers.opening import LONGEST_RECORD, TOO_LONG, BadRecord
 
 _USUAL_FIELDS = ("text", "content", "raw_content", "code")  # a wide table may have them last
-LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "label_mask", "labels_mask")
+LOSS_MASKS = (
+    "loss_mask",
+    "completion_mask",
+    "assistant_masks",
+    "assistant_mask",
+    "label_mask",
+    "labels_mask",
+)
 MASKS = ("attention_mask", "labels", *LOSS_MASKS)
-_BESIDE_MESSAGES = ("tools", "functions", "documents", "chat_template_kwargs", "system", "system_prompt", "prompt")
+_BESIDE_MESSAGES = (
+    "tools",
+    "functions",
+    "documents",
+    "chat_template_kwargs",
+    "system",
+    "system_prompt",
+    "prompt",
+)
 
 
 def side_names(names: Collection[str], wanted: tuple[str, ...] = (*MASKS, *_BESIDE_MESSAGES)) -> list[str]:

@@ -18,8 +18,9 @@ def duration(seconds: float) -> str:
 
 def summary(line: Record, total_steps: int) -> str:
     mfu = "" if line["mfu"] is None else f"MFU {line['mfu']:.1%}  "
+    loss = "none" if line["loss"] is None else f"{line['loss']:.4f}"
     return (
-        f"step {line['step']:>{len(str(total_steps))}}/{total_steps}  loss {line['loss']:.4f}  "
+        f"step {line['step']:>{len(str(total_steps))}}/{total_steps}  loss {loss}  "
         f"{line['tokens_per_s']:,.0f} tokens/s  {mfu}{duration(line['seconds_left'])} left"
     )
 

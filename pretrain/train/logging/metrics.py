@@ -101,7 +101,7 @@ class Metrics:
             mfu = tokens / self._seconds * run.flops_per_token(length, step) / self._peak_flops
             line = {
                 "step": step,
-                "loss": result.loss,
+                "loss": result.loss if any(result.source_tokens) else None,  # no token was scored
                 "grad_norm": result.grad_norm,
                 "lr": lr,
                 "tokens": run.progress.tokens,
