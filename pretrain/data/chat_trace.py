@@ -1,8 +1,8 @@
 """Traces each part of a conversation through a chat template, to find the answers in the rendered text.
 
-Published templates rewrite earlier turns: they drop reasoning, move the system prompt, and close the last turn
-in another way. So neither a prefix nor a search for an answer's text can tell where it lies. Instead, each piece
-of text gets a numbered marker at both ends, and the marked conversation is rendered:
+Published templates rewrite earlier turns: they drop reasoning, move the system prompt, and close the last
+turn in another way. So neither a prefix nor a search for an answer's text can tell where it lies. Instead,
+each piece of text gets a numbered marker at both ends, and the marked conversation is rendered:
 
 - A marker that does not come out shows a part that the template drops.
 - An answer starts where its generation prompt ends. That prompt is rendered from the messages before the
@@ -127,7 +127,7 @@ class Trace:
         ]
 
     def restore_prompt(self) -> bool:
-        """Mistral writes the system prompt only while a question is unanswered, so take the text from then."""
+        """Mistral writes the system prompt only while a question is unanswered, so use that rendering."""
         last = len(self._messages) - 1
         if not self._dropped() or last not in self._prompts:
             return False
@@ -142,7 +142,8 @@ class Trace:
         for index, key in self._dropped():
             role = self._conversation.messages[index]["role"]
             raise BadRecord(
-                f"the chat template leaves out {key} of message {index + 1}, whose role is {role!r:.40}; {advice}"
+                f"the chat template leaves out {key} of message {index + 1}, "
+                f"whose role is {role!r:.40}; {advice}"
             )
         for tool in self._conversation.tools or []:
             function = tool.get("function")

@@ -1,4 +1,4 @@
-"""Conversations as `data.version` 1 read them. Only runs that began under it use this, so it must not change."""
+"""Conversations as `data.version` 1 read them. Runs that began under it resume with this, unchanged."""
 
 import json
 import re

@@ -51,7 +51,7 @@ class IdReader:
         return IdPiece(ids, None if scored is None else scored[kept])
 
     def documents_in(self, piece: IdPiece) -> Iterator[IdPiece]:
-        """A record ends a document, and so does each EOS within it, unless those end a conversation's turns."""
+        """A record ends a document, and so does each EOS within it, unless it ends a turn."""
         ids, scored = piece
         has_prompt = scored is not None and not (scored[1:] | scored[:-1]).all()  # two masked tokens in a row
         edges = [0, len(ids)]

@@ -20,7 +20,7 @@ class Packing:
 
 
 def pack_whole(ends: Iterable[int], seq_len: int) -> Packing:
-    """Next fit, in the order of the documents, whose `ends` ascend. A sample has seq_len + 1 tokens at most."""
+    """Next fit, in the order of the documents. A sample has seq_len + 1 tokens at most."""
     packing = Packing()
     sample_start = 0
     document_start = 0

@@ -88,7 +88,8 @@ def _ignored_mask(record: dict[str, Any]) -> Note | None:
     for name, unscored in {"labels": -100, **dict.fromkeys(LOSS_MASKS, 0)}.items():
         if isinstance(values := record.get(name), list | np.ndarray) and unscored in values:
             return Note(
-                f"has {name} of {unscored}, which are not used: every token counts in the loss. {HOW_TO_BRANCH}"
+                f"has {name} of {unscored}, which are not used: every token counts in the loss. "
+                + HOW_TO_BRANCH
             )
     return None
 

@@ -33,7 +33,7 @@ _BATCH = 2**18 * _CORES  # characters
 _BATCHES_AT_ONCE = 2  # one is tokenized while the other is converted and written, and the next is read
 _COUNT = np.dtype("<i8")
 _RUN = 512  # tokens
-# Suffixes of a loss mask, a byte for each token. Under `data.version` 1, its documents are cut like any others.
+# Suffixes of a loss mask, a byte for each token. Under `data.version` 1, samples cut its documents.
 MASK = ".mask"
 MASK_V1 = ".scored"
 

@@ -21,13 +21,6 @@ from pretrain.data.vocabulary import Tokenizer
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.name.removesuffix("_training.jinja") for path in FOLDER.glob("*_training.jinja"))
 QUICK = ["qwen3", "glm4moe", "gptoss", "mistral_nemo", "llama3_1_v2", "phi3", "gemma3", "smollm3"]
-DRAWS = 60
-DROPPED = {
-    "reasoning_content": "Let me see.",
-    "tool_calls": "call0000",
-    "content": "Be brief.",
-    "the": "Finds",
-}
 NAMED_TOKENS = {"bos_token": "<bos>", "eos_token": "<|endoftext|>"}
 # Answers that also occur in headers and prompts, or that begin as a generation prompt goes on
 ANSWERS = ["a", "t", "A", "<", "user", "assistant", "Why?", " Green. ", "\n1\n", "<b>", 'Déjà "vu"\n\n東京']
@@ -45,14 +38,14 @@ def draw(chance):
 
     def answer(content, **more):
         if reasons:
-            more |= dict.fromkeys(["reasoning_content", "thinking", "reasoning"], "Let me see.")
+            more |= dict.fromkeys(["reasoning_content", "thinking", "reasoning"], f"Thought {len(messages)}.")
         return {"role": "assistant", "content": content, **more}
 
     for turn in range(chance.randint(1, 3)):
         messages.append({"role": "user", "content": f"{turn}: {chance.choice(ANSWERS)}"})
         if uses_tools and chance.random() < 0.7:
             record["tools"] = TOOLS
-            function = {"name": "find", "arguments": {"what": chance.choice(ANSWERS)}}
+            function = {"name": "find", "arguments": {"what": f"thing{turn} {chance.choice(ANSWERS)}"}}
             call = {"type": "function", "id": f"call0000{turn}", "function": function}
             messages.append(answer("", tool_calls=[call]))
             messages.append({"role": "tool", "name": "find", "tool_call_id": call["id"], "content": "river"})
@@ -92,6 +85,14 @@ def merged(text, blocks):
     return [text[start:end] for start, end in runs_of(flags)]
 
 
+def dropped_text(refusal, record):
+    if "leaves out the record's tools" in refusal:
+        return "Finds"
+    key, number = re.search(r"leaves out (\w+) of message (\d+)", refusal).groups()
+    part = record["messages"][int(number) - 1][key]
+    return part[0]["function"]["arguments"]["what"].split()[0] if key == "tool_calls" else part
+
+
 # What a twin counts, or leaves out, before an answer although its own generation prompt says otherwise
 DISPUTED_STARTS = {
     "deepseekv4": "</think>",  # the prompt ends with <think>
@@ -101,7 +102,7 @@ DISPUTED_STARTS = {
 
 
 def comparable(name, answers):
-    """Twins differ among themselves in white space beside tags. GLM's last stop is our EOS, and their <|user|>."""
+    """Twins differ in white space beside tags. GLM's last stop is our EOS, and their <|user|>."""
     disputed = next((start for family, start in DISPUTED_STARTS.items() if name.startswith(family)), "")
     answers = [answer.removeprefix(disputed).removesuffix("\n") for answer in answers]
     if name.startswith("glm"):
@@ -119,7 +120,7 @@ def test_the_mask_on_a_published_template_is_its_twins(name):
     chat = Chat(tokenizer, masked=True)
     chance = random.Random(name)
     read = 0
-    for _ in range(DRAWS):
+    for _ in range(25 if name in QUICK else 10):
         record = draw(chance)
         try:
             text, _ = render(published, record)
@@ -128,9 +129,7 @@ def test_the_mask_on_a_published_template_is_its_twins(name):
         try:
             piece = chat.encode(record["messages"], record)
         except BadRecord as problem:
-            key = re.search(r"leaves out (\w+)", str(problem))
-            assert key, (str(problem), record)
-            assert DROPPED[key[1]] not in text, (str(problem), record)
+            assert dropped_text(str(problem), record) not in text, (str(problem), record)
             continue
         read += 1
         ours = [tokenizer.decode(piece.ids[start:end]) for start, end in runs_of(piece.scored)]

@@ -69,7 +69,7 @@ def records_of(file: TextFile, batch: Any, name: str) -> Iterator[dict[str, Any]
 
 
 def _without_nulls(value: Any, in_list: bool = False) -> Any:
-    """A table gives each struct of a list the keys of all, so one tool call would have another's arguments."""
+    """A table gives each struct of a list the keys of all, so a tool call gets another's arguments."""
     if isinstance(value, list):
         return [_without_nulls(item, True) for item in value]
     if isinstance(value, dict):
