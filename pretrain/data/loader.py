@@ -52,8 +52,11 @@ class Loader:
         for row in mine:
             source, sample = self._order.at(step, row)
             sources.append(source)
-            rows.append((self._streams[source], sample * seq_len, seq_len))
-        tokens, starts = read_rows(rows, seq_len, config.data.mask_documents)
+            stream = self._streams[source]
+            rows.append((stream, *stream.sample(sample, seq_len)))
+        # A short sample is padded with the text after it, unscored. A run of one id would skew a router.
+        padded = [(stream, start, min(seq_len, stream.size - 1 - start)) for stream, start, _ in rows]
+        tokens, starts = read_rows(padded, seq_len, config.data.mask_documents)
         scored = scored_targets(rows, seq_len) if any(stream.is_masked for stream in self._streams) else None
         return with_objective(
             config, Batch(step, size, mine.start, tokens, np.array(sources, np.int64), starts, scored)
