@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pretrain.checkpoint.cut import cut_out
 from pretrain.cli.compose import add_config_arguments, compose_config, load_named_plugins
 from pretrain.config import Config
+from pretrain.config.data import DataConfig
 from pretrain.config.origins import Level, flatten
 from pretrain.config.unused import unread_keys
 from pretrain.console import log, printable, progress_bar
@@ -55,6 +56,9 @@ def saved_config(arguments: argparse.Namespace, command: str, ranks: int = 1) ->
     if reader.tokenizer and name.startswith("bpe:") and name != reader.config.data.tokenizer:
         warnings.append(f"data.tokenizer={name} has no effect: the ids are those of {source}.")
     config = with_stored_model(config, source, reader)
+    typed = config.keys_from(Level.COMMAND_LINE)
+    if any(key.startswith("data.validation") for key in typed) and "data.version" not in typed:
+        config = config.derive({"data.version": DataConfig().version})  # old rules are for a run's own data
     check_layout(config, ranks)
     for warning in [] if is_own_rank() else warnings:  # its launcher has told them
         log.warning("%s", warning)
@@ -91,8 +95,17 @@ def _evaluate(config: Config, inherited: dict[str, Any], arguments: argparse.Nam
     engine = loaded_engine(config, world)
     with progress_bar("Scoring", config.eval.tokens) as advance:
         report = evaluate(engine, corpus, tokenizer, config, advance)
-    if report and report["tokens"] == config.eval.tokens:
-        log.info("Stopped at eval.tokens=%d. To score all, give eval.tokens=null.", config.eval.tokens)
+    if any(part.weight != 1 for part in corpus.validation_rows(config.eval.tokens)):
+        log.info(
+            "Estimated from eval.tokens=%d, spread over the data. To score all, give eval.tokens=null.",
+            config.eval.tokens,
+        )
+    for name in corpus.validation_names:
+        if name not in report.get("sources", {}):
+            raise UserError(
+                f"No token of {name} that was read counts in the loss, so it has none. "
+                "Give eval.tokens=null, or other data."
+            )
     if config.eval.tasks:
         report |= score_tasks(engine, tokenizer, inherited)
     world.leave()
@@ -112,9 +125,8 @@ def _table(report: dict[str, Any]) -> str:
     rows += [("all", report)] if len(rows) > 1 else []
     lines = [f"{'source':<24} {'loss':>9} {'bits/byte':>10} {'tokens':>12}"] if rows else []
     for name, row in rows:
-        lines.append(
-            f"{name:<24} {row['loss']:>9.4f} {row['bits_per_byte'] or math.nan:>10.4f} {row['tokens']:>12,}"
-        )
+        bits = "-" if row["bits_per_byte"] is None else f"{row['bits_per_byte']:.4f}"
+        lines.append(f"{name:<24} {row['loss']:>9.4f} {bits:>10} {row['tokens']:>12,}")
     for name, score in report.get("tasks", {}).items():
         error = report["task_stderr"].get(name)
         lines.append(f"{name:<48} {score:>9.4f}" + ("" if error is None else f" ± {error:.4f}"))

@@ -54,7 +54,7 @@ def absolute_paths(config: Config) -> Config:
     folder = Path(os.path.expanduser(data.tokenizer or ""))  # noqa: PTH111
     if data.tokenizer not in (None, "bytes") and folder.exists():
         changes["data.tokenizer"] = str(folder.absolute())
-    return config.replace(changes)
+    return config.derive(changes)
 
 
 def fetch_from_hub(config: Config) -> None:

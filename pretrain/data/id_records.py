@@ -10,7 +10,7 @@ import numpy as np
 
 from pretrain.data.embedded import parsed, structure_in
 from pretrain.data.pieces import IdPiece
-from pretrain.data.readers.fields import LOSS_MASKS, MASKS, side_names
+from pretrain.data.readers.fields import LOSS_MASKS, MASKS, side_field, side_names
 from pretrain.data.readers.opening import BadRecord
 
 IGNORE_INDEX = -100  # in `labels`, as in transformers
@@ -31,8 +31,7 @@ class IdReader:
         if self.has_old_rules:
             masks = {"attention_mask": record.get("attention_mask")}
         else:
-            names = side_names(record, MASKS)
-            masks = {name.strip("\ufeff \t\xa0").casefold(): record[name] for name in names}
+            masks = {name: record[name] for name in side_names(record, MASKS)}
         scored = self._loss_mask(ids, masks) if self.uses_loss_masks else None
 
         kept: Any = slice(None)
@@ -72,7 +71,7 @@ class IdReader:
         return [value] if isinstance(value, int) else value
 
     def _mask(self, masks: dict[str, Any], name: str, length: int) -> np.ndarray | None:
-        value = masks.get(name)
+        value = side_field(masks, name)
         if value is None or (isinstance(value, str) and not value.strip()):
             return None
         mask = _integers(self._decoded(value), name, or_whole_floats=not self.has_old_rules)
@@ -89,7 +88,7 @@ class IdReader:
                     raise BadRecord(f"{name} has values other than 0 and 1; round them, {_IGNORE_MASKS}")
                 flags.append(mask != 0)
 
-        labels = masks.get("labels")
+        labels = side_field(masks, "labels")
         if isinstance(labels, str) and structure_in(labels, "ids"):
             labels = parsed(labels, "labels")
         if isinstance(labels, bytes) and self.dtype:

@@ -164,7 +164,7 @@ def _unused_keys(data: DataConfig, sources: list[SourceFiles], cache: Cache) -> 
         yield "data.quoting has no effect: no file is CSV or TSV."
     if data.split_on and not {PLAIN, ARTICLES, None} & set(map(format_of, names)):
         yield "data.split_on has no effect: no file is plain text."
-    if data.chat_loss != "assistant" and not any(
-        "chat" in map(Contents(source.options, cache).of, source.files) for source in sources
+    if data.chat_loss != "assistant" and all(
+        set(map(Contents(source.options, cache).of, source.files)) <= {"text"} for source in sources
     ):
-        yield "data.chat_loss has no effect: data.text_field names no field of conversations."
+        yield "data.chat_loss has no effect: data.text_field names no field of conversations or ids."

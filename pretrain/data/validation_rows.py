@@ -29,10 +29,12 @@ def choose_rows(
 
     chosen = []
     for stream, size, share in zip(streams, sizes, shares, strict=True):
-        total = stream.samples(seq_len) if stream.keeps_documents_whole else -(-size // seq_len)
-        count = total if share == size else -(-share // seq_len)
-        if stream.keeps_documents_whole and share < size:  # its rows are not full
-            count = -(-share * total // size)
+        total = stream.samples(seq_len)
+        if stream.keeps_documents_whole:  # its rows are not full
+            count = -(-share * total // max(size, 1))
+        else:
+            count = -(-share // seq_len)
+            total = max(total, count)  # the short row at the end is taken only with all the others
         rows = []
         left = share
         for place in range(count):
@@ -42,7 +44,7 @@ def choose_rows(
             if left:
                 rows.append((position, min(targets, left)))
                 left -= rows[-1][1]
-        chosen.append(ValidationRows(rows, 1.0 if from_start or left == share else size / (share - left)))
+        chosen.append(ValidationRows(rows, 1.0 if from_start else size / max(share - left, 1)))
     return chosen
 
 

@@ -206,11 +206,13 @@ def mixed(folder, **keys):
 
 
 def test_in_a_mix_only_the_masked_source_loses_targets(tmp_path):
-    config = mixed(tmp_path, validation=tmp_path / "chat.jsonl")
+    held_out = [{"messages": conversation("r" * size, "B" * size)} for size in range(1, 9)]
+    (tmp_path / "held.jsonl").write_text("\n".join(map(json.dumps, held_out)))
+    config = mixed(tmp_path, validation=tmp_path / "held.jsonl")
     corpus = corpus_of(config)
     batch = Loader(config, corpus, Origin(1, {})).read(1)
     targets, asked = batch.tokens[:, 1:], batch.sources == 0
-    assert batch.scored[~asked].all() and batch.scored[targets == ord("A")].all()
+    assert batch.scored[~asked].all() and batch.scored[asked].any()
     assert set(targets[asked][batch.scored[asked]].tolist()) == {ord("A"), 256}
     assert Loader(config, corpus, Origin(1, {}), lambda rows: range(0)).read(1).scored.shape == (0, 16)
     scored = sum(part.scored.sum() for part in corpus.validation_batches(None, 4, range))

@@ -11,8 +11,8 @@ import pytest
 from pyarrow import feather, parquet
 
 from pretrain.data import shards
+from pretrain.data.id_records import IdReader
 from pretrain.data.pieces import IdPiece
-from pretrain.data.records import ids_of as ids_of_record
 from pretrain.data.tokenizer import load_tokenizer
 from pretrain.errors import UserError
 from tests.samples.make_chunks import FOLDER, IDS, TEXTS
@@ -161,11 +161,13 @@ def test_memory_does_not_grow_with_a_file(tmp_path, monkeypatch, name):
     monkeypatch.setattr("pretrain.data.prepare.READ_WHOLE", 0)
     held, peaks = [], []
 
+    ids_of_record = IdReader.read
+
     def watched(*arguments, **keys):
         held.append(tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes())
         return ids_of_record(*arguments, **keys)
 
-    monkeypatch.setattr("pretrain.data.prepare.ids_of", watched)
+    monkeypatch.setattr(IdReader, "read", watched)
     for count in (400, 4000):
         (folder := tmp_path / str(count)).mkdir()
         rows = np.random.default_rng(0).integers(0, 256, (count, 2048)).astype("<u2")
@@ -191,31 +193,32 @@ def test_older_litgpt_chunks_lose_their_header_and_filler(tmp_path, filler):
         stream_of(tmp_path, path)
 
 
-def test_separators_pad_where_there_is_no_mask_and_loss_masks_are_told(tmp_path, said):
+def test_separators_pad_where_there_is_no_mask(tmp_path):
     rows = [[5, 6, 256, 256, 256], [256, 256, 256, 7, 256], [256] * 5]
-    path = table(tmp_path, input_ids=rows, completion_mask=[[0, 1, 1, 1, 1]] * 3)
+    path = table(tmp_path, input_ids=rows)
     assert documents_of(stream_of(tmp_path, path)) == [[5, 6, 256], [256, 7, 256]]
-    assert "completion_mask of 0, which are not used" in said.text
 
 
-@pytest.mark.parametrize(
-    ("encoding", "ids", "told"),
-    [("ndarray:int64:3", [5, 6], "labels of -100"), ("pkl", [5, 6, 0], "has labels, which is not used")],
-)
-def test_mds_masks_are_used_or_told(tmp_path, said, encoding, ids, told):
+@pytest.mark.parametrize("encoding", ["ndarray:int64:3", "pkl"])
+def test_mds_masks_are_used_or_refused(tmp_path, encoding):
     columns = {
         "column_names": ["attention_mask", "input_ids", "labels"],
         "column_encodings": [encoding, "ndarray:int64:3", encoding],
         "column_sizes": [24] * 3,
     }
-    header, sample = json.dumps(columns).encode(), struct.pack("<9q", 1, 1, 0, 5, 6, 0, 5, 6, -100)
+    header, sample = json.dumps(columns).encode(), struct.pack("<9q", 1, 1, 0, 5, 6, 0, -100, 6, -100)
     start = 12 + len(header)
     (path := tmp_path / "a.mds").write_bytes(struct.pack("<3I", 1, start, start + 72) + header + sample)
-    assert ids_of(stream_of(tmp_path, path)) == ids and told in said.text
+    if encoding == "pkl":
+        with pytest.raises(UserError, match="attention_mask is stored as pkl"):
+            stream_of(tmp_path, path)
+    else:
+        stream = stream_of(tmp_path, path)
+        assert ids_of(stream) == [5, 6] and stream.files[0].scored.read(0, 2).tolist() == [False, True]
 
 
 def test_an_id_does_not_wrap_to_the_width_of_its_shard(tmp_path):
-    shard = shards.IdShard(tmp_path / "key", load_tokenizer("bytes"), 2**16, masked=False)
+    shard = shards.IdShard(tmp_path / "key", load_tokenizer("bytes"), 2**16, mask=None)
     with pytest.raises(UserError, match="id 65537, but the vocabulary has 65536"):
         shard.write([IdPiece(np.array([1, 2**16 + 1]))], lambda: None)
 

@@ -99,8 +99,16 @@ def test_document_starts_follow_the_separators(tmp_path):
         assert starts.tolist() == [max([0] + [end for end in ends if end <= at]) for at in range(31)]
 
 
-@pytest.mark.parametrize(("most", "expected"), [(None, [10, 45]), (40, [10, 30]), (13, [6, 7])])
-def test_validation_scores_each_token_once_on_any_ranks(tmp_path, most, expected):
+@pytest.mark.parametrize(
+    ("most", "from_start", "expected"),
+    [
+        (None, False, ["bcdefghij|", "123456789" + "0123456789" * 3 + "vwxyz|"]),
+        (22, False, ["bcdefghij|", "5678" + "1234" + "789v"]),
+        (13, False, ["bcdefg", "9012" + "345"]),
+        (13, True, ["bcdefg", "1234567"]),
+    ],
+)
+def test_validation_scores_each_token_once_on_any_ranks(tmp_path, most, from_start, expected):
     texts = {"short": "abcdefghij", "tall": "0123456789" * 4 + "vwxyz"}
     sets = {name: write_jsonl(tmp_path / f"{name}.jsonl", [text]) for name, text in texts.items()}
     corpus = corpus_of(
@@ -114,7 +122,7 @@ def test_validation_scores_each_token_once_on_any_ranks(tmp_path, most, expected
     )
     ranks = [
         corpus.validation_batches(
-            most, 4, lambda rows, rank=rank: range(rows * rank // 5, rows * (rank + 1) // 5)
+            most, 4, lambda rows, rank=rank: range(rows * rank // 5, rows * (rank + 1) // 5), from_start
         )
         for rank in range(5)
     ]
@@ -125,8 +133,7 @@ def test_validation_scores_each_token_once_on_any_ranks(tmp_path, most, expected
             assert part.scored.shape == part.document_starts.shape == (len(part.tokens), 4)
             for tokens, source, mask in zip(part.tokens, part.sources, part.scored, strict=True):
                 scored[source] += tokens[1:][mask].tolist()
-    for ids, text, count in zip(scored, texts.values(), expected, strict=True):
-        assert ids == [*text.encode(), 256][1 : count + 1]
+    assert ["".join(map(chr, ids)).replace(chr(256), "|") for ids in scored] == expected
 
 
 def test_the_table_of_sources_and_the_limit_on_epochs(tmp_path, caplog, monkeypatch):

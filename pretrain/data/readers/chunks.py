@@ -152,9 +152,9 @@ def _side_columns(
             is_one_number = re.match(r"u?int|float|bool", encodings[column])  # a class, say
             if file.options.has_old_rules or is_one_number:
                 continue
-            raise BadRecord(
+            value = BadRecord(  # raised where the column is used
                 f"{name} is stored as {encodings[column]:.40}, and nothing is unpickled; write it as an array"
-            ) from None
+            )
         if encodings[column] in ("str", "text"):
             value = value.decode()
         if not file.options.has_old_rules or (name in MASKS and isinstance(value, list | np.ndarray)):

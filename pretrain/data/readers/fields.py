@@ -55,10 +55,10 @@ def find_field(field: str, names: Collection[str]) -> str:
 
 def side_field(record: dict[str, Any], field: str) -> Any:
     """The value of a field that a record may lack, such as attention_mask."""
-    if field in record:
-        return record[field]
     for name, value in record.items():
-        if isinstance(name, str) and field in name.casefold() and _folded(name) == field:
+        if name == field or (isinstance(name, str) and _folded(name) == field):
+            if isinstance(value, BadRecord):  # its reader could not decode it
+                raise value
             return value
     return None
 
