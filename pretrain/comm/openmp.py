@@ -2,9 +2,9 @@
 
 import os
 
-# GNU OpenMP's default of 300,000 holds a core for milliseconds after each parallel region. Beside another busy
-# process, that takes the core from the very thread that is being waited for. This many spins bridge the gap
-# between two kernels, and then the thread sleeps.
+# GNU OpenMP's default of 300,000 holds a core for milliseconds after each parallel region. Beside another
+# busy process, that takes the core from the very thread that is being waited for. This many spins bridge
+# the gap between two kernels, and then the thread sleeps.
 SPIN_COUNT = 3000
 
 

@@ -37,7 +37,7 @@ class Kernels:
 
     @functools.cached_property
     def for_varying_shapes(self) -> "Kernels":
-        """The same choice without the kernels that are slow on each new shape: for evaluation and sampling."""
+        """For evaluation and sampling: the same choice, without kernels that are slow on each new shape."""
         offered = {
             name: [kernel for kernel in kernels if kernel not in _planning_kernels]
             for name, kernels in self.offered.items()

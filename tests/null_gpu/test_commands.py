@@ -64,5 +64,7 @@ def test_doctor(tmp_path):
 
 
 def test_scale_check():
-    printed, _ = on_device("scale", "check", *TINY, "--widths", "64,128", "--steps", 2, "--seeds", 1, "--json")
+    printed, _ = on_device(
+        "scale", "check", *TINY, "--widths", "64,128", "--steps", 2, "--seeds", 1, "--json"
+    )
     assert json.loads(printed)["widths"] == [64, 128]
