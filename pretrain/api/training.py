@@ -13,9 +13,10 @@ from pretrain.config import Config
 from pretrain.config.plugins import unlisted
 from pretrain.console import log, start_logging
 from pretrain.errors import Failure, UserError
+from pretrain.evaluate.tasks import is_task_file
 from pretrain.launcher import local, training
 from pretrain.plugins import loading
-from pretrain.plugins.trust import trusting
+from pretrain.plugins.trust import check_task_files, trusting
 from pretrain.run.directory import RunDirectory
 from pretrain.run.signals import Signals, Stop
 
@@ -34,6 +35,7 @@ def fit(config: Config, nproc: int | None = None, trust_plugins: bool = False) -
     limit_spinning()
     with ExitStack() as stack:
         stack.enter_context(trusting(trust_plugins))
+        check_task_files(list(filter(is_task_file, config.eval.tasks)))
         named = list[str]() if config.plugin_hashes else None  # with hashes, they are loaded or stored
         config = config.replace(settled(config.to_dict(), named, "This config"))
         # What another config's plugin, or an older edition of one, has patched here must not reach this run.

@@ -92,6 +92,7 @@ def _evaluate(config: Config, inherited: dict[str, Any], arguments: argparse.Nam
     from pretrain.evaluate.loss import evaluate
 
     world = World.join()
+    corpus.check_validation_counts(config.eval.tokens)
     engine = loaded_engine(config, world)
     with progress_bar("Scoring", config.eval.tokens) as advance:
         report = evaluate(engine, corpus, tokenizer, config, advance)
@@ -102,10 +103,7 @@ def _evaluate(config: Config, inherited: dict[str, Any], arguments: argparse.Nam
         )
     for name in corpus.validation_names:
         if name not in report.get("sources", {}):
-            raise UserError(
-                f"No token of {name} that was read counts in the loss, so it has none. "
-                "Give eval.tokens=null, or other data."
-            )
+            raise UserError(f"No token of {name} was read, so it has no loss. Give a larger eval.tokens.")
     if config.eval.tasks:
         report |= score_tasks(engine, tokenizer, inherited)
     world.leave()

@@ -101,7 +101,7 @@ class Chat:
             if not blocks or conversation.excluded:
                 raise
             return text, blocks, not self._special.search(text, blocks[-1][0])
-        chosen = [answer for answer in answers if (answer.index in conversation.excluded) != self.masked]
+        chosen = [answer for answer in answers if (answer.message in conversation.excluded) != self.masked]
         lacks_stop = answers[-1].stop is None or not template.closes_answers
         if blocks and self.masked:
             return text, [span for answer in chosen for span in _within_blocks(answer, blocks)], lacks_stop

@@ -38,13 +38,13 @@ class Untraceable(BadRecord):
 
 
 class Answer(NamedTuple):
-    index: int  # of its message
+    message: int  # its index
     span: Span
     stop: Span | None  # the special token that ends it
 
 
 class _Part(NamedTuple):
-    index: int  # of its message
+    message: int  # its index
     key: str
 
 
@@ -123,8 +123,22 @@ class Trace:
         return [
             part
             for marker, part in self._parts.items()
-            if marker not in self._positions and marker not in self._endings.get(part.index, "")
+            if marker not in self._positions
+            and marker not in self._endings.get(part.message, "")
+            and not (part.key == "tool_calls" and self._writes_calls(part.message))
         ]
+
+    def _writes_calls(self, index: int) -> bool:
+        """Only a call's name has a marker, and a template may write just its arguments."""
+        calls = self._messages[index].get("tool_calls")
+        if not isinstance(calls, list):
+            return False
+        versions = [self._messages]
+        for left_out in range(len(calls)):
+            message = self._messages[index] | {"tool_calls": calls[:left_out] + calls[left_out + 1 :]}
+            versions.append([*self._messages[:index], message, *self._messages[index + 1 :]])
+        whole, *others = self._template.render(self._conversation, versions)
+        return whole not in others
 
     def restore_prompt(self) -> bool:
         """Mistral writes the system prompt only while a question is unanswered, so use that rendering."""
@@ -169,7 +183,7 @@ class Trace:
         foreign = [
             position
             for marker, position in self._positions.items()
-            if marker in self._parts and messages[self._parts[marker].index]["role"] != "assistant"
+            if marker in self._parts and messages[self._parts[marker].message]["role"] != "assistant"
         ]
         answers = []
         for index in self._conversation.answers:

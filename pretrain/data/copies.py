@@ -71,7 +71,7 @@ def same_text_in_two_formats(
 
 
 def _by_format(paths: Sequence[Path]) -> dict[str, list[Path]]:
-    found = defaultdict(list)
+    found: dict[str, list[Path]] = defaultdict(list)
     for path in paths:
         suffix = Path(COMPRESSED.sub("", path.name)).suffix.lower()
         if len(found[suffix]) < _OPENED_PER_FORMAT:

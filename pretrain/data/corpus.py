@@ -100,6 +100,19 @@ class Corpus:
     def validation_rows(self, most_tokens: int | None, from_start: bool = False) -> list[ValidationRows]:
         return choose_rows(list(self.validation.values()), self.config.data.seq_len, most_tokens, from_start)
 
+    def check_validation_counts(self, most_tokens: int | None) -> None:
+        """Refuses a set whose loss mask leaves no token in the rows that would be scored."""
+        seq_len = self.config.data.seq_len
+        for (name, stream), part in zip(
+            self.validation.items(), self.validation_rows(most_tokens), strict=True
+        ):
+            masks = (scored_targets([(stream, *row)], seq_len) for row in part.rows)
+            if stream.is_masked and not any(mask.any() for mask in masks):
+                raise UserError(
+                    f"The validation set {name} would have no loss: none of the tokens that are read from it "
+                    "counts in the loss. Give eval.tokens=null, or more validation data."
+                )
+
     def validation_batches(
         self,
         most_tokens: int | None,

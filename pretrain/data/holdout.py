@@ -108,7 +108,9 @@ def _documents_from(stream: Stream, position: int) -> Iterator[Range]:
 def _spread_tokens(stream: Stream, tokens: int) -> list[Range]:
     """Whole documents where they are short enough. What a part takes too much, the next ones take less."""
     parts = max(1, min(tokens // _SHORTEST_PART, MOST_PARTS))
-    reach = min(tokens // 2, (stream.size - tokens) // 2, _LONGEST_WHOLE_DOCUMENT)
+    reach = min((stream.size - tokens) // 2, _LONGEST_WHOLE_DOCUMENT)
+    if not stream.keeps_documents_whole:  # a piece of a conversation may lack its question, or its answer
+        reach = min(reach, tokens // 2)
     # A piece that is cut from a document loses its context, so such pieces are fewer and longer.
     shortest_cut = min(max(tokens // 16, 4 * _SHORTEST_PART), _LONG_CONTEXT)
 

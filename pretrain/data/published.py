@@ -115,6 +115,12 @@ def _auto_tokenizer(source: str, commit: str | None = None) -> Any:
 
     try:
         return transformers.AutoTokenizer.from_pretrained(source, revision=commit, trust_remote_code=False)
+    except AttributeError:
+        # transformers opens the model's config first, and trips over those of types that it does not know.
+        unknown_model = transformers.PreTrainedConfig()
+        return transformers.AutoTokenizer.from_pretrained(
+            source, revision=commit, trust_remote_code=False, config=unknown_model
+        )
     except (ImportError, ValueError) as error:
         # transformers tries sentencepiece and then tiktoken, and reports only the last.
         may_have_model = commit or any(Path(source).glob("*.model"))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any, Literal
 
 import numpy as np
@@ -125,13 +125,17 @@ class Contents:
         """What most of them hold, since a corpus of text may well have a document that is JSON."""
         records = Records(file.local(), file.name, self._options)
         votes: Counter[Content] = Counter()
-        # Whatever is wrong with the file will be told when it is read.
-        with suppress(UserError), closing(records.values(lambda value, record: [value])) as values:
-            for (value,) in values:
-                content = self._content_of(value, records.options.field)
-                votes[content] += 1
-                if self._options.has_old_rules or votes[content] == _VOTES:
-                    break
+        try:
+            with closing(records.values(lambda value, record: [value])) as values:
+                for (value,) in values:
+                    content = self._content_of(value, records.options.field)
+                    votes[content] += 1
+                    if self._options.has_old_rules or votes[content] == _VOTES:
+                        break
+        except UserError:
+            # Other formats usually hold text, and their faults are reported when that is read.
+            if not votes and format_of(file.name) in (LITDATA, MDS):
+                raise
         return votes.most_common(1)[0][0] if votes else None
 
     def _content_of(self, value: Any, field: str) -> Content:

@@ -248,7 +248,7 @@ def score_tasks(
 
     model = HarnessModel(engine, tokenizer, generation_config(inherited, tokenizer))
     os.environ["DISABLE_MULTIPROC"] = "1"  # or the harness's bootstrap forks this rank once for each core
-    results = {}
+    results: dict[str, dict[str, Any]] = {}
     for loaded in _load(tuple(settings.tasks), settings.num_fewshot):
         try:
             with _as_in_lm_eval(list(loaded["tasks"].values())):

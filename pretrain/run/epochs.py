@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from pretrain.checkpoint.damage import checksum
 from pretrain.config import Config
+from pretrain.console import log
 from pretrain.data.sample_order import position_keys, stored_position
 
 if TYPE_CHECKING:  # `status` reads histories, and needs no reader of data
@@ -69,6 +70,17 @@ def carried(place: Place, files: Mapping[str, str], config: Config, corpus: "Cor
             for key in position_keys(name).values():
                 cursors.pop(key, None)
     return Place(cursors, shuffles)
+
+
+def warn_of_new_epochs(before: Mapping[str, int], after: Mapping[str, int], config: Config) -> None:
+    """For the cursors before and after an accepted change, or a branch."""
+    for name in config.data.source_names:
+        if after.get(name, 0) not in (0, before.get(name, 0)):
+            log.warning(
+                "The source %s starts a new epoch here, since its files, the seed or data.seq_len changed, so "
+                "text may be read again. A seq_len that data.stages plans from the start repeats nothing.",
+                name,
+            )
 
 
 def _epochs_begun(cursors: Mapping[str, int], name: str, shuffle: Shuffle) -> int:

@@ -29,6 +29,7 @@ from pretrain.planner.auto import with_kept_keys
 from pretrain.run import changes as rules
 from pretrain.run import lock
 from pretrain.run.directory import RunDirectory
+from pretrain.run.epochs import warn_of_new_epochs
 from pretrain.run.history import History, Progress, changed_files
 from pretrain.run.inherit import Inherited, inherit
 from pretrain.run.log_file import logging_to
@@ -105,10 +106,14 @@ def prepare(config: Config, world_size: int, ask: AskForHelp | None = None) -> J
         found = _review_start(with_absolute_paths(config), world_size, None)
         corpus = open_corpus(found.config, found.tokenizer)
     rules.check_stages(found.config, corpus)
+    if found.config.eval.every and not found.config.data.has_old_rules:
+        corpus.check_validation_counts(found.config.eval.tokens)
     origin = found.origin
     if found.past:
         earlier, progress = found.past
-        origin = Origin(origin.step, earlier.place_after(progress, found.config, corpus).cursors)
+        cursors = earlier.place_after(progress, found.config, corpus).cursors
+        warn_of_new_epochs(earlier.cursors_after(progress), cursors, found.config)
+        origin = Origin(origin.step, cursors)
     log.info("%s", corpus.describe(found.config, found.total_steps, origin))
     say_if_not_exportable(found.config.model.at_step(found.total_steps))
     found.warn()

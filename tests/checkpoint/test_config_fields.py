@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from pretrain import load_model
 from pretrain.checkpoint.hf.families import from_transformers
+from pretrain.data.tokenizer import load_tokenizer
 from pretrain.errors import UserError
 from tests.support.checkpoints import command, refusal
 from tests.support.pretrained import (
@@ -201,6 +202,11 @@ def test_kimi_k2_is_a_deepseek_v3(tmp_path):
     model.save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(fields_of("deepseek_v3") | {"model_type": "kimi_k2"}))
     torch.testing.assert_close(our_logits(tmp_path), logits_of(model), atol=1e-4, rtol=0)
+
+    load_tokenizer("bytes").save(tmp_path / "ours")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / "ours" / name).rename(tmp_path / name)
+    assert load_tokenizer(tmp_path).encode("a boat") == list(b"a boat")
 
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

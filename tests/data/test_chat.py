@@ -14,6 +14,7 @@ from pretrain.data.vocabulary import Tokenizer
 from pretrain.errors import UserError
 from tests.support.data import corpus_of, data_config, documents_of, ids_of, write_jsonl
 from tests.support.ranks import run_cli
+from tests.support.runs import Workplace
 
 END = "<|endoftext|>"
 TURNS = "{% for m in messages %}[{{ m.role }}]BODY{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
@@ -164,6 +165,44 @@ def test_what_a_template_passes_over_is_refused(tmp_path):
         (tmp_path / "a.jsonl").write_text(json.dumps({"messages": CHATS[1]} | more))
         with pytest.raises(UserError, match=message):
             read(config, tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize("arguments", [{"what": "boat"}, '{"what": "boat"}'])
+def test_a_calls_arguments_are_encoded_once_and_a_dropped_call_is_refused(tmp_path, arguments):
+    call = {"type": "function", "function": {"name": "find", "arguments": arguments}}
+    chats = [[*conversation("q"), {"role": "assistant", "content": None, "tool_calls": [call]}]]
+    calls = "{% for call in m.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}"
+    template = PLAIN.replace("{{ eos_token }}", calls + "{{ eos_token }}")
+    assert scored_text(chat_config(tmp_path, template, chats)) == '{"what": "boat"}|'
+
+    chats[0][1]["tool_calls"] = [call, call]
+    only_first = template.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")
+    with pytest.raises(UserError, match="leaves out tool_calls"):
+        scored_text(chat_config(tmp_path / "other", only_first, chats))
+
+
+def test_a_small_holdout_takes_whole_conversations(tmp_path):
+    chats = [conversation("Q" * (700 + size), "Z" * 20) for size in range(60)]
+    corpus = corpus_of(chat_config(tmp_path, chats=chats, holdout=0.02, seq_len=64))
+    for stream in corpus.training["train"], corpus.validation["train"]:
+        text = load_tokenizer("bytes").decode(ids_of(stream))
+        assert text.count("[user]") == text.count("[assistant]") == text.count("Z") / 20 > 0
+    corpus.check_validation_counts(None)
+    with pytest.raises(UserError, match="eval.tokens=null"):
+        corpus.check_validation_counts(64)
+
+
+def test_a_step_without_an_answer_has_no_loss_and_is_no_spike(tmp_path):
+    chats = [conversation("Q" * (150 + size), "Z" * 5) for size in range(20)]
+    chat_config(tmp_path, chats=chats)
+    place = Workplace(tmp_path)
+    data = [f"data.train={tmp_path}/chat.jsonl", f"data.tokenizer={tmp_path}/tokenizer"]
+    place.train("a", *data, "data.text_field=messages", "train.steps=30", "guard.on_spike=skip")
+    losses = place.column("a", "loss")
+    assert None in losses and 0 not in losses
+    assert not place.run("a").history().skipped_updates
+    known = [loss for loss in losses if loss is not None]
+    assert known[-1] < known[0] / 2
 
 
 def test_weight_0_holds_where_all_other_tokens_count(tmp_path):

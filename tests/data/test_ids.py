@@ -193,6 +193,22 @@ def test_older_litgpt_chunks_lose_their_header_and_filler(tmp_path, filler):
         stream_of(tmp_path, path)
 
 
+@pytest.mark.parametrize("type_number", [5, 19])
+def test_a_litdata_chunk_of_bare_tokens_is_read_or_refused_by_name(tmp_path, type_number):
+    chunk = struct.pack("<4I", 2, 16, 20, 24) + np.array([1, 2, 3, 4], "<u2").tobytes()
+    (tmp_path / "ids").mkdir()
+    (tmp_path / "ids" / "chunk-0-0.bin").write_bytes(chunk)
+    listed = {"chunk_bytes": len(chunk), "chunk_size": 2, "dim": 4, "filename": "chunk-0-0.bin"}
+    index = {"chunks": [listed], "config": {"data_format": [f"no_header_numpy:{type_number}"]}}
+    (tmp_path / "ids" / "index.json").write_text(json.dumps(index))
+    config = data_config(tmp_path, tmp_path / "ids", tokenizer=None, **{"model.vocab_size": 8})
+    if type_number == 5:
+        assert ids_of(corpus_of(config).training["train"]) == [1, 2, 3, 4]
+    else:
+        with pytest.raises(UserError, match="litdata's type no_header_numpy:19"):
+            corpus_of(config)
+
+
 def test_separators_pad_where_there_is_no_mask(tmp_path):
     rows = [[5, 6, 256, 256, 256], [256, 256, 256, 7, 256], [256] * 5]
     path = table(tmp_path, input_ids=rows)

@@ -159,9 +159,10 @@ def test_another_length_begins_an_epoch_and_other_data_begins_at_its_start(place
     load = f"checkpoint.load={place.run('a').path}"
     longer = (load, "data.seq_len=32", "train.steps=3", "schedule.decay=0")
     assert "data.max_epochs=2" in told_once(place.train("long", *longer, "data.max_epochs=1", status=2))
+    assert "starts a new epoch" in place.train("long", *longer).stderr
     other = f"data.train={write_text(place.folder / 'other.jsonl', seed=1)}"
     place.train("fresh", other, "train.stop_at=1")
-    place.train("branch", load, other, "train.stop_at=3")
+    assert "new epoch" not in place.train("branch", load, other, "train.stop_at=3").stderr
     place.resume("a", other, "run.allow_change=[data.train]", "train.stop_at=3")
     assert place.batch("branch", 3) == place.batch("a", 3) == place.batch("fresh", 1)
 

@@ -127,6 +127,10 @@ def _decoded(cell: bytes, encoding: str, name: str) -> Any:
         return json.loads(cell)
     if kind in _LITDATA_TYPES and int(details[0]) in _LITDATA_TYPES[kind]:
         return np.frombuffer(cell, _LITDATA_TYPES[kind][int(details[0])])
+    if kind in _LITDATA_TYPES:
+        raise BadRecord(
+            f"litdata's type {encoding:.40} is no type of integer. Write the ids as uint16 or int32"
+        )
     if kind == "ndarray" and (details or cell[0] in _MDS_TYPES):  # the type and shape, unless they are fixed
         dtype, start = (np.dtype(details[0]), 0) if details else (np.dtype(_MDS_TYPES[cell[0]]), 1)
         if len(details) < 2:
@@ -215,7 +219,7 @@ def litdata_records(file: TextFile, field: str, masks: bool = True) -> Iterator[
         if offsets[0] == offsets[-1] and stream.peek(6).startswith(b"ARROW1"):
             yield from _arrow_records(file, field, count)
             return
-        names = _leaves(json.loads(config["data_spec"])[1])
+        names = _leaves(json.loads(config["data_spec"])[1]) if config.get("data_spec") else [""]
         name = field if names == [""] else split_field(field, names)[0]
         column = 0 if names == [""] else names.index(name)
         sizes, encodings = [None] * len(names), config["data_format"]
