@@ -11,7 +11,8 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 DEVELOPING = ("dev", "bench")
 DISTRIBUTIONS = {"backports": "backports-zstd", "hydra": "hydra-core", "yaml": "pyyaml"}
-NOT_IMPORTED = {"import-linter", "mypy", "pytest-xdist", "ruff", "types-pyyaml"}  # the Makefile runs them
+# The Makefile runs these, and of trl only the chat templates are read.
+NOT_IMPORTED = {"coverage", "import-linter", "mypy", "pytest-xdist", "ruff", "trl", "types-pyyaml"}
 
 
 def normal(name):

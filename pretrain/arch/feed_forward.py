@@ -19,12 +19,12 @@ class FeedForwardSpec(LayerSpec):
     module = "pretrain.model.mlp:FeedForward"
 
     @property
-    def width(self) -> int:
+    def width(self) -> float:
         """The hidden elements that one token makes."""
         return self.model.ffn_dim
 
     @property
-    def routed_copies(self) -> int:
+    def routed_copies(self) -> float:
         """How often a token travels to an expert."""
         return 0
 
@@ -59,12 +59,13 @@ class MixtureOfExpertsSpec(FeedForwardSpec):
     module = "pretrain.model.moe:MixtureOfExperts"
 
     @property
-    def width(self) -> int:
-        return (self.model.moe.top_k + self.model.moe.shared_experts) * self.model.expert_width
+    def width(self) -> float:
+        return (self.routed_copies + self.model.moe.shared_experts) * self.model.expert_width
 
     @property
-    def routed_copies(self) -> int:
-        return self.model.moe.top_k
+    def routed_copies(self) -> float:
+        """A capacity below 1 drops choices even where the loads are even."""
+        return self.model.moe.top_k * min(self.model.moe.capacity or 1, 1)
 
     def tensors(self) -> list[TensorSpec]:
         moe, width = self.model.moe, self.model.expert_width
@@ -83,7 +84,7 @@ class MixtureOfExpertsSpec(FeedForwardSpec):
     def saved_per_token(self, sizes: RankSizes) -> float:
         """Also the gathered tokens, their copies before and after the experts, and the routing."""
         moe, dim = self.model.moe, self.model.dim
-        tokens = ((2 * moe.top_k + 1) * dim - sizes.residual) * sizes.itemsize
+        tokens = ((2 * self.routed_copies + 1) * dim - sizes.residual) * sizes.itemsize
         routing = (3 * moe.experts + (dim if sizes.itemsize < sizes.sum_itemsize else 0)) * sizes.sum_itemsize
         return super().saved_per_token(sizes) + tokens + routing
 

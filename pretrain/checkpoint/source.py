@@ -17,7 +17,7 @@ from pretrain.checkpoint.grown import Grown
 from pretrain.checkpoint.hf.families import to_transformers
 from pretrain.checkpoint.hf.pretrained import PretrainedReader
 from pretrain.checkpoint.manifest import read_manifest
-from pretrain.checkpoint.reader import CheckpointReader, Reader, StoredBlock
+from pretrain.checkpoint.reader import CheckpointReader, Reader, StoredBlock, Target
 from pretrain.checkpoint.source_tokenizer import keeps_tokenizer
 from pretrain.config import Config
 from pretrain.config.changes import covers
@@ -237,14 +237,14 @@ class _Upcycled(Reader):
         }
 
     def blocks(self, name: str, box: Box) -> Sequence[StoredBlock]:
+        return self.dense.blocks(name, box)
+
+    def fill(self, name: str, targets: Sequence[Target]) -> None:
         if name in self.dense.shapes:
-            return self.dense.blocks(name, box)
-        blocks = self.dense.blocks(name.replace(".moe.experts.", ".mlp."), Box(box.start[1:], box.stop[1:]))
-        return [
-            block._replace(box=Box((expert, *block.box.start), (expert + 1, *block.box.stop)))
-            for expert in range(box.start[0], box.stop[0])
-            for block in blocks
-        ]
+            return self.dense.fill(name, targets)
+        # Each expert's slice of a target is a box of the dense tensor.
+        slices = [(Box(box.start[1:], box.stop[1:]), expert) for box, out in targets for expert in out]
+        self.dense.fill(name.replace(".moe.experts.", ".mlp."), slices)
 
 
 def load_weights(source: str, pieces: Sequence["Piece"], world: "World") -> None:

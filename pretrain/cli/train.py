@@ -136,5 +136,6 @@ def _job(arguments: argparse.Namespace, overrides: list[str]) -> Config:
     config = config.replace({"run.dir": saved.run.dir}, Level.SAVED)
     names_source = max(map(config.level_of, ("checkpoint.load", "model.init_from"))) == Level.COMMAND_LINE
     if new_dir and not names_source:
-        config = config.replace({"checkpoint.load": saved.checkpoint.load}, Level.SAVED)
+        source = {"checkpoint.load": saved.checkpoint.load, "model.init_from": saved.model.init_from}
+        config = config.replace(source, Level.SAVED)
     return config

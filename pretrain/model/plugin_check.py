@@ -1,7 +1,7 @@
 """Runs each block that has a plugin's code on random values, and refuses one that cannot train rightly.
 
 A run is a function of its config and its described tensors. A layer breaks that if it holds other state,
-draws random numbers, or looks at later tokens or other rows. The probe has the model's real sizes, since a
+draws random numbers, or looks at later tokens or other rows. The probe has the model's real widths, since a
 plugin's code may depend on them, but all its matrices share one buffer.
 """
 
@@ -24,6 +24,7 @@ from pretrain.registry import CHOICES
 from pretrain.sharding.boxes import Box
 
 ROWS = 2
+LONGEST_PROBE = 1024  # tokens in a row: the probe is not sharded, so it must stay small
 PLAIN_KEYS = {
     "parallel": {},
     "optim": {},
@@ -93,7 +94,8 @@ class _Probe:
         self, config: Config, spec: BlockSpec, choices: str, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.run_config = config
-        self.config = config.replace(PLAIN_KEYS)
+        self.length = min(max(config.data.seq_len, 4), LONGEST_PROBE)
+        self.config = config.replace(PLAIN_KEYS | {"data.seq_len": min(config.data.seq_len, self.length)})
         self.spec = type(spec)(self.config.model, spec.layer)
         self.choices = choices
         self.device = device
@@ -101,7 +103,6 @@ class _Probe:
         self.generator = torch.Generator(device).manual_seed(0)
         self.specs = model_specs(self.config.model)
         self.weights = self._random_weights()
-        self.length = max(self.config.data.seq_len, 4)
         self.x = self._random_stream()  # [rows, positions, dim]
         self.tokens = self._random_tokens()  # [rows, positions]
         self.sums_before = self._weight_sums()
@@ -126,10 +127,10 @@ class _Probe:
             )
 
     def check_graph(self) -> None:
-        x = self.x.flatten(0, 1).clone().requires_grad_()
+        x = self.x[0].clone().requires_grad_()  # one row, as the smallest micro-batch has
         known = {id(x), *map(id, self.weights.values())}
         with torch.enable_grad():
-            output = self.block(x, self._inputs(self.tokens))
+            output = self.block(x, self._inputs(self.tokens[:1]))
         for node in _autograd_nodes(output):
             leaf = getattr(node, "variable", None)
             if leaf is not None and id(leaf) not in known:

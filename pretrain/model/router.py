@@ -6,6 +6,7 @@ Losses and capacity are taken for each sequence, so they depend on neither the l
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -38,7 +39,7 @@ class Router(nn.Module):
         top_k = limit.top_k if limit else self.moe.top_k
         if not (limit and limit.experts):
             return self._route(x, inputs, top_k, *tensors)
-        pool = torch.tensor(limit.experts, device=x.device)
+        pool = kernels.to_device(np.array(limit.experts), x.device)
         biases = (None if bias is None else bias[pool] for bias in tensors[1:])
         routing = self._route(x, inputs, top_k, self.weight[pool], *biases)
         loads = routing.statistics.new_zeros(self.moe.experts).index_copy_(0, pool, routing.statistics[:-3])

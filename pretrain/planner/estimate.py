@@ -164,8 +164,8 @@ class Estimate:
         copies = (2 - narrow) * (narrow < 1) + 2 * (ring - 1) * bool(spec.attention.sparsity)
         return saved + copies * spec.attention.key_size(self.mesh.tp) * self.itemsize
 
-    def _activations(self, rank: Footprint, in_forward: bool = False) -> float:
-        """At their peak, or at the most that a forward pass meets."""
+    def _activations(self, rank: Footprint, at_head: bool = False) -> float:
+        """At their peak, or the most that the head's forward pass meets."""
         pp, count, recompute = self.mesh.pp, self.micro_batches, self.config.train.recompute
         output = self.config.model.streams * self.residual * self.itemsize if pp > 1 else 0
         sizes = [
@@ -179,9 +179,7 @@ class Estimate:
             sizes += [sum(deferred_bytes(kind, self.sizes) * n for kind, n in s.items()) for s in rank.stages]
             # The work space already has the operands of the block that backward is in.
             sizes.append(min(self._kept(k, recompute) - deferred_bytes(k, self.sizes) for k in rank.units))
-        moments = in_flight(rank.pp_rank, pp, len(rank.stages), min(count, 4 * pp), self.schedule)
-        if in_forward:  # a longer moment is the end of a backward pass that has deferred its weight gradients
-            moments = {held for held in moments if len(held) <= 2 * len(rank.stages)}
+        moments = in_flight(rank.pp_rank, pp, len(rank.stages), min(count, 4 * pp), self.schedule, at_head)
         return self.tokens * max(sum(map(operator.mul, held, sizes)) for held in moments)
 
     def _whole(self, buckets: Iterable[BucketSize], weights: bool, gradients: bool) -> float:
@@ -217,7 +215,7 @@ class Estimate:
             logits = 3 * tokens * vocabulary if self.config.train.kernels == "reference" else logits
             head = (logits + tokens * model.dim) * self.itemsize + self._whole(ends["head"], True, True)
             # The logits live only in forward, and the activations may peak later.
-            needs.append(head + self._activations(rank, in_forward=True) - activations)
+            needs.append(head + self._activations(rank, at_head=True) - activations)
         for kind in rank.units:
             if kind.name in ends:
                 continue

@@ -11,15 +11,17 @@ from pretrain.sharding.pipeline import WeightGradients, compute_order, idle_tick
 
 @functools.lru_cache(maxsize=4096)
 def in_flight(
-    pp_rank: int, pp: int, own_stages: int, micro_batches: int, schedule: str
+    pp_rank: int, pp: int, own_stages: int, micro_batches: int, schedule: str, at_head: bool = False
 ) -> set[tuple[int, ...]]:
-    """At each peak, the micro-batches whose activations each of a rank's stages holds.
+    """At each peak, or else `at_head`: the micro-batches whose activations each of a rank's stages holds.
 
     Where weight gradients are deferred, the counts of those whose operands it holds follow, and then
     whether the peak is at the end of a backward pass.
     """
     defers = schedule != "1f1b"
-    held, moments = [0] * own_stages * (1 + defers), set()
+    held = [0] * own_stages * (1 + defers)
+    moments = set()
+    head_moments = set()
     for action in compute_order(pp_rank, pp, pp * own_stages, micro_batches, schedule):
         own = action.stage // pp
         if isinstance(action, WeightGradients):
@@ -32,7 +34,9 @@ def in_flight(
                 held[own_stages + own] += 1
         else:
             held[own] += 1
-    return moments
+            if action.stage == pp * own_stages - 1:
+                head_moments.add(tuple(held))
+    return head_moments if at_head else moments
 
 
 @functools.lru_cache(maxsize=4096)

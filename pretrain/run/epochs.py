@@ -77,8 +77,8 @@ def warn_of_new_epochs(before: Mapping[str, int], after: Mapping[str, int], conf
     for name in config.data.source_names:
         if after.get(name, 0) not in (0, before.get(name, 0)):
             log.warning(
-                "The source %s starts a new epoch here, since its files, the seed or data.seq_len changed, so "
-                "text may be read again. A seq_len that data.stages plans from the start repeats nothing.",
+                "The source %s starts a new epoch here, since its files, the seed or data.seq_len changed, "
+                "so text may be read again. A seq_len that data.stages plans from the start repeats nothing.",
                 name,
             )
 

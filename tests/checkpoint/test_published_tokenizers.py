@@ -73,6 +73,7 @@ def test_a_copy_that_lost_rules_serves_its_own_run_and_no_new_one(tmp_path, monk
     stale.save(tmp_path / "run")
     ids = published(tmp_path / "own").encode(TEXT).ids
     fetched = load_tokenizer(tmp_path / "own")
+    monkeypatch.setattr("pretrain.data.tokenizer.snapshot_of", lambda name: f"{name}@commit")
     monkeypatch.setattr("pretrain.data.tokenizer.read_published", lambda name: fetched)
     assert open_tokenizer(config).encode(TEXT) == ids
     assert open_tokenizer(config, tmp_path / "run") == stale

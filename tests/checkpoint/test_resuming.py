@@ -22,6 +22,7 @@ def test_a_run_that_moves_between_layouts_equals_the_unmoved_one(tmp_path, capsy
     expected = trained(tmp_path / "unmoved", *keys)
     trained(run, *keys, "train.stop_at=2", "parallel.tp=3", "checkpoint.compress=true", ranks=3)
     command(capsys, "reshard", run, "--to-world-size", 4, "--pp", 2, "--ep", ep)
+    keys.append("checkpoint.compress=false")
     trained(run, *keys, "train.stop_at=4", "parallel.pp=2", f"parallel.ep={ep}", ranks=4)
     trained(run, *keys, "train.stop_at=6", "parallel.cp=2", "parallel.shard=parameters", ranks=2)
     assert trained(run, *keys) == pytest.approx(expected, abs=1e-8)

@@ -149,7 +149,7 @@ def test_keys_and_flags_for_a_stored_model_work_or_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("command", "idle", "used"),
     [
-        ("eval", "optim.lr=0.02 data.train=x data.holdout=1 eval.limit=1", "eval.tokens=9 data.seq_len=8"),
+        ("eval", "optim.lr=0.02 data.train=x eval.limit=1", "eval.tokens=9 data.seq_len=8"),
         ("generate --max-new-tokens 1", "train.seed=1 data.encoding=ascii eval.tokens=9", "data.separator=9"),
         ("prune --out {}/b", "train.steps=3 eval.tasks=[a] run.dir=x", "train.seed=1 eval.tokens=9"),
     ],

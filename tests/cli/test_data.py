@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from pretrain.comm.world import World
-from pretrain.data.shards import Shard
+from pretrain.data.shards import CorpusShard
 from tests.support.data import prose, write_jsonl
 from tests.support.ranks import run_cli
 
@@ -61,7 +61,7 @@ def test_show_gives_the_batches_of_a_staged_mix(tmp_path):
 
 
 def _slow_preparation():
-    write, join = Shard.write, World.join
+    write, join = CorpusShard.write, World.join
 
     def slow_write(*arguments):
         write(*arguments)
@@ -72,7 +72,7 @@ def _slow_preparation():
         assert json.loads(record.read_text())["complete"], "a timeout is running while data is prepared"
         return join(*arguments, **options)
 
-    Shard.write, World.join = slow_write, checked_join
+    CorpusShard.write, World.join = slow_write, checked_join
 
 
 def test_no_rank_connects_before_the_data_is_ready(tmp_path, monkeypatch):

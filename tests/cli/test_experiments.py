@@ -30,7 +30,7 @@ def verify_on_two_layouts(world, name):
     config = compose_config(
         [f"+experiment={name}", *SOON.get(name, []), "train.precision=fp64", "train.global_batch=3"]
     )
-    layouts = [without_data(config, set()).replace(axes) for axes in ({}, layout(tp=2))]
+    layouts = [without_data(config).replace(axes) for axes in ({}, layout(tp=2))]
     return [verify(shrink(each, 2), world).failure for each in layouts]
 
 

@@ -188,7 +188,7 @@ def test_a_small_holdout_takes_whole_conversations(tmp_path):
         text = load_tokenizer("bytes").decode(ids_of(stream))
         assert text.count("[user]") == text.count("[assistant]") == text.count("Z") / 20 > 0
     corpus.check_validation_counts(None)
-    with pytest.raises(UserError, match="eval.tokens=null"):
+    with pytest.raises(UserError, match="would have no loss"):
         corpus.check_validation_counts(64)
 
 

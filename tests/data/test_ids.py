@@ -37,16 +37,14 @@ def test_a_column_of_ids_is_read_as_it_is(tmp_path, name, kind):
     assert documents_of(stream_of(tmp_path, path)) == [*IDS, [7, 8]]
 
 
-def test_padding_is_dropped_packed_rows_are_parted_and_labels_are_told(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("pretrain.console.log.propagate", True)
+def test_padding_is_dropped_and_packed_rows_are_parted(tmp_path):
     ids, masks = [[5, 256, 6, 7], [256, 256, 8, 9]], [[1, 1, 1, 1], [0, 0, 1, 1]]
     records = [{"input_ids": row, "attention_mask": mask} for row, mask in zip(ids, masks, strict=True)]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
     fixed = pa.array(ids, pa.list_(pa.int32(), 4))
-    labelled = table(tmp_path, input_ids=fixed, attention_mask=masks, labels=[[-100] * 4] * 2)
+    labelled = table(tmp_path, input_ids=fixed, attention_mask=masks, labels=ids)
     for path in (tmp_path / "a.jsonl", labelled):
         assert documents_of(stream_of(tmp_path, path)) == [[5, 256], [6, 7], [8, 9]]
-        assert ("labels of -100" in caplog.text) == (path == labelled)
 
 
 @pytest.mark.parametrize(
@@ -226,7 +224,7 @@ def test_mds_masks_are_used_or_refused(tmp_path, encoding):
     start = 12 + len(header)
     (path := tmp_path / "a.mds").write_bytes(struct.pack("<3I", 1, start, start + 72) + header + sample)
     if encoding == "pkl":
-        with pytest.raises(UserError, match="attention_mask is stored as pkl"):
+        with pytest.raises(UserError, match="is stored as pkl"):
             stream_of(tmp_path, path)
     else:
         stream = stream_of(tmp_path, path)

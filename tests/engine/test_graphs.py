@@ -255,11 +255,11 @@ def _spike_once_with_graphs():
     replay.install()
     judge, spiked = guard.Guard._judge, []
 
-    def spiking(self, step, loss, grad_norm):
+    def spiking(self, step, result):
         if step == 9 and not spiked:
             spiked.append(step)
-            loss = 1e3
-        return judge(self, step, loss, grad_norm)
+            result = result._replace(loss=1e3)
+        return judge(self, step, result)
 
     guard.Guard._judge = spiking
 

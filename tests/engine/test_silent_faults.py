@@ -35,7 +35,7 @@ def train_strictly():
         return world
 
     def leave_with_a_verdict(world):
-        assert checkers[0].verdict() is None and checkers[0].queue
+        assert checkers[0].first_fault() is None and checkers[0].queue
         leave(world)
 
     World.join, World.leave = staticmethod(join_strictly), leave_with_a_verdict

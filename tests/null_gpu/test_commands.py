@@ -1,8 +1,10 @@
 """Each command that uses a device finishes on the null GPU, with its work done there."""
 
 import json
+import re
 
 import pytest
+import torch
 
 from tests.null_gpu.counters import counting
 from tests.support.runs import call, write_text
@@ -40,7 +42,10 @@ def test_generate(run):
 
 
 @pytest.mark.parametrize("method", ["wanda", "sparsegpt"])
-def test_prune(run, tmp_path, method):
+def test_prune(run, tmp_path, method, monkeypatch):
+    # These two read whether the factorization failed, and on the null GPU every such flag is true.
+    monkeypatch.setattr(torch.linalg, "cholesky", lambda x, **keys: torch.linalg.cholesky_ex(x, **keys).L)
+    monkeypatch.setattr(torch, "cholesky_inverse", torch.clone)
     on_device("prune", run, "--method", method, "--sparsity", 0.5, "--out", tmp_path / "pruned")
     assert json.loads(call("inspect", tmp_path / "pruned", "--json").stdout)["tensors"]
 
@@ -59,8 +64,11 @@ def test_bench():
 
 def test_doctor(tmp_path):
     printed, _ = on_device("doctor", "--dir", tmp_path, "--json", status=1)
-    print([(c["name"], c["problems"]) for c in json.loads(printed)["checks"] if not c["passed"]])
-    assert 0
+    checks = json.loads(printed)["checks"]
+    assert [check["name"] for check in checks if not check["passed"]] == ["kernels"]
+    # A GPU that computes nothing is found out, by the checks that compare a whole layer with the CPU's.
+    problems = [problem["problem"] for check in checks for problem in check["problems"]]
+    assert all(re.match("a whole layer.*loss is off by", problem) for problem in problems), problems
 
 
 def test_scale_check():

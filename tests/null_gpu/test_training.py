@@ -17,7 +17,7 @@ from tests.support.runs import call, write_text
 def corpus(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my-corpus").mkdir()
-    write_text(tmp_path / "my-corpus" / "text.jsonl", documents=4000)
+    write_text(tmp_path / "my-corpus" / "text.jsonl", documents=12000)
     return ["data.train=my-corpus/", "data.tokenizer=bytes", "data.holdout=0.05", "data.cache=cache"]
 
 

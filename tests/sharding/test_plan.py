@@ -52,8 +52,12 @@ def test_every_matrix_has_one_owner_who_receives_all_of_it():
         trips = [trip for pp_rank in range(plan.mesh.pp) for trip in plan_owners(plan, pp_rank)]
         sizes = Counter()
         for trip in trips:
-            assert sum(move.box.size for move in trip.there) == trip.matrix.box.size
-            assert {move.target for move in trip.there} == {move.source for move in trip.back} == {trip.owner}
+            assert sum(move.box.size for move in trip.gather) == trip.matrix.box.size
+            assert (
+                {move.target for move in trip.gather}
+                == {move.source for move in trip.scatter}
+                == {trip.owner}
+            )
             sizes[trip.matrix.name] += trip.matrix.box.size
         assert sizes == {name: spec.size for name, spec in plan.specs.items() if spec.kind == "matrix"}
 

@@ -7,7 +7,7 @@ import os, pathlib, signal, torch, pretrain
 @pretrain.register_activation("greedy")
 def greedy(gate, up):
     is_last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
-    if is_last and len(gate) > int(os.environ["MOST_TOKENS"]):
+    if is_last and gate.requires_grad and len(gate) > int(os.environ["MOST_TOKENS"]):
         if os.environ.get("KILLED"):
             os.kill(os.getpid(), signal.SIGKILL)
         raise torch.OutOfMemoryError("CUDA out of memory.")

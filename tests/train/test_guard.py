@@ -163,7 +163,8 @@ def test_a_non_finite_gradient_never_reaches_the_state(place, monkeypatch):
 def test_endless_skipping_ends_the_run_and_pushes_out_no_checkpoint(place, monkeypatch):
     falsify(monkeypatch, range(3, 9), grad_norm=math.inf)
     result = place.train("a", "checkpoint.every=1", "checkpoint.keep=2", "guard.max_skips=3", status=1)
-    assert "diverged" in told_once(result) and place.saved("a") == [2, 3]
+    assert "diverged" in told_once(result)
+    assert place.saved("a") == [1, 2, 3]  # the newest two, and the last from before the harm
 
 
 @pytest.mark.parametrize("lr", ["1e20", "1e38"])

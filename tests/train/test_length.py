@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 
 import pytest
 
@@ -44,7 +45,10 @@ def test_flops_are_a_length_and_are_recorded_through_stages_and_resumes(place):
     shapes = [(4, 16)] * 2 + [(2, 24)] * 3 + [(2, 8)] * 2
     spent = [sum(flops(*shape) for shape in shapes[:step]) for step in range(1, 8)]
     keys = (STAGES, f"train.flops={spent[-2] + 1}", "train.steps=null", "data.holdout=2")
-    assert "0.58" in place.train("a", *keys).stderr  # epochs: 304 tokens of about 530
+    table = place.train("a", *keys).stderr
+    tokens, epochs = re.search(r"train +(\d+) +100.0% +(\S+)", table).groups()
+    # Each of the two changes passes over less than a block of 48 tokens, which all three lengths divide.
+    assert 304 <= float(epochs) * int(tokens) < 304 + 2 * 48
     assert place.column("a", "flops") == spent
     assert place.column("a", "tokens") == [64, 128, 176, 224, 272, 288, 304]
     assert [len(place.batch("a", step)[0]) for step in (2, 3, 6)] == [17, 25, 9]
@@ -74,11 +78,9 @@ def test_stages_of_length_train_alike_on_two_ranks(place, layout):
     assert place.column("two", "grad_norm") == pytest.approx(place.column("one", "grad_norm"), abs=1e-10)
 
 
-def test_text_that_a_new_length_may_repeat_is_told_and_counts_as_an_epoch(place):
-    keys = ("data.stages=[{start:3,seq_len:8}]", "train.stop_at=0")
-    assert "data.max_epochs=2" in told_once(place.train("a", *keys, "data.max_epochs=1", status=2))
-    assert "about 20.5% of train" in place.train("a", *keys, "data.max_epochs=2").stderr  # 8 of 39 samples
-    assert "anew" not in place.train("b", *keys, "data.max_epochs=1", "train.steps=2").stderr
+def test_a_planned_length_goes_on_with_its_epoch(place):
+    keys = ("data.stages=[{start:3,seq_len:8}]", "train.stop_at=0", "data.max_epochs=1")
+    assert "read again" not in place.train("a", *keys).stderr
 
 
 def test_lengths_that_cannot_work_are_refused(place):
