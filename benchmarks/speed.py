@@ -241,13 +241,15 @@ def attention_alone(block: int, top_k: int, world: Any) -> Step:
     from pretrain import kernels
 
     dtype = torch.bfloat16 if kernels.has_fast_bf16(world.device) else torch.float32
-    kernels.configure("auto", world.device, dtype, False)
+    chosen = kernels.choose("auto", world.device, dtype, False)
     torch.manual_seed(0)
     grad, *qkv = (torch.randn(1, 8192, heads, 64).to(world.device, dtype) for heads in (4, 4, 2, 2))
     sparsity, qkv = kernels.Sparsity(block, top_k) if block else None, [x.requires_grad_() for x in qkv]
 
     def step(number: int) -> dict[str, float]:
-        torch.autograd.grad(kernels.attention(*qkv, None, sparsity=sparsity), qkv, grad)
+        with chosen.in_use():
+            out = kernels.attention(*qkv, None, kernels.AttentionOptions(sparsity=sparsity))
+            torch.autograd.grad(out, qkv, grad)
         return {}
 
     return step

@@ -12,6 +12,7 @@ from pretrain.registry import (
     BLOCKS,
     CALLBACKS,
     FEED_FORWARDS,
+    LOSSES,
     OPTIONS,
     READERS,
     RULES,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from pretrain.arch.block import BlockSpec
     from pretrain.arch.feed_forward import FeedForwardSpec
     from pretrain.arch.layer import RankSizes, Statistic
+    from pretrain.arch.mixer import MixerSpec
     from pretrain.arch.rules import RuleSpec
     from pretrain.arch.specs import TensorSpec, tensor
     from pretrain.config import Config
@@ -49,6 +51,7 @@ register_block = BLOCKS.register
 register_callback = CALLBACKS.register
 register_config = OPTIONS.register
 register_feed_forward = FEED_FORWARDS.register
+register_loss = LOSSES.register
 register_reader = READERS.register
 register_rule = RULES.register
 register_schedule = SCHEDULES.register
@@ -62,6 +65,7 @@ _HOMES = {
     "arch.block": ["BlockSpec"],
     "arch.feed_forward": ["FeedForwardSpec"],
     "arch.layer": ["RankSizes", "Statistic"],
+    "arch.mixer": ["MixerSpec"],
     "arch.rules": ["RuleSpec"],
     "arch.specs": ["TensorSpec", "tensor"],
     "config": ["Config"],
@@ -88,6 +92,7 @@ __all__ = [
     "FeedForward",
     "FeedForwardSpec",
     "Inputs",
+    "MixerSpec",
     "ModelOptions",
     "Options",
     "Parts",
@@ -111,6 +116,7 @@ __all__ = [
     "register_callback",
     "register_config",
     "register_feed_forward",
+    "register_loss",
     "register_reader",
     "register_rule",
     "register_schedule",

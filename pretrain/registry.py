@@ -1,5 +1,6 @@
 """Everything that a config can choose by name. The built-in choices register exactly as a plugin's do."""
 
+import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterator
@@ -74,10 +75,11 @@ def resolve(target: Any) -> Any:
 
 
 ACTIVATIONS = Registry("an activation", "pretrain.arch.activations")
-ATTENTIONS = Registry("a kind of attention", "pretrain.arch.attention")
+ATTENTIONS = Registry("a kind of sequence mixer", "pretrain.arch.attention")
 FEED_FORWARDS = Registry("a kind of feed-forward layer", "pretrain.arch.feed_forward")
 BLOCKS = Registry("a kind of block", "pretrain.arch.block")
-METHODS = Registry("a method", "pretrain.arch.methods")
+METHODS = Registry("a method", "pretrain.methods")
+LOSSES = Registry("a loss", "pretrain.arch.losses")
 RULES = Registry("an update rule", "pretrain.arch.rules")
 SCHEDULES = Registry("a schedule", "pretrain.optim.schedules")
 READERS = Registry("a reader", "pretrain.data.readers")
@@ -91,6 +93,15 @@ CHOICES = {
     "model.feed_forward": FEED_FORWARDS,
     "model.sparse_feed_forward": FEED_FORWARDS,
     "model.block": BLOCKS,
+    "train.loss": LOSSES,
     "optim.name": RULES,
     "schedule.name": SCHEDULES,
 }
+
+
+def choices_of(config: Any) -> Iterator[tuple[str, Registry, str]]:
+    """Each key that holds a name, with its registry and that name. A key may hold several."""
+    for key, registry in CHOICES.items():
+        value = functools.reduce(getattr, key.split("."), config)
+        for name in dict.fromkeys(value if isinstance(value, list) else [value]):
+            yield key, registry, name

@@ -1,32 +1,34 @@
 """The descriptions of grouped-query attention, and of multi-head latent attention."""
 
 import math
+from functools import cached_property
 from typing import Any
 
-from pretrain.arch.layer import LayerSpec, RankSizes, Statistic, gain
+from pretrain.arch.layer import RankSizes, gain
+from pretrain.arch.method import methods_of
+from pretrain.arch.mixer import ContextCost, ContextSizes, MixerSpec
 from pretrain.arch.specs import TensorSpec, tensor
-from pretrain.config import Config
 from pretrain.registry import ATTENTIONS
 
 VALUE_GATE_FEATURES = 12  # the first of the input
 
 
 @ATTENTIONS.register("gqa")
-class AttentionSpec(LayerSpec):
+class AttentionSpec(MixerSpec):
     """Other kinds of attention derive from this one."""
 
-    name = "attention"
     module = "pretrain.model.attention:Attention"
 
     @property
     def window(self) -> int | None:
         return self.model.window_of(self.layer)
 
-    @property
+    @cached_property
     def sparsity(self) -> tuple[int, int] | None:
-        """The block and top_k of sparse attention, which leaves a window as it is."""
-        sparse = self.model.sparse_attention
-        return (sparse.block, sparse.top_k) if sparse.block and not self.window else None
+        """The block and top_k, where a method makes it block-sparse."""
+        return next(
+            filter(None, (method.attention_blocks(self.layer) for method in methods_of(self.model))), None
+        )
 
     def keys_seen(self, seq_len: int) -> int:
         """By the last query."""
@@ -73,10 +75,7 @@ class AttentionSpec(LayerSpec):
             specs += [gain(model, name, head_dim=model.head_size) for name in ("query_norm", "key_norm")]
         return specs
 
-    def flops_per_token(self, seq_len: int) -> int:
-        return super().flops_per_token(seq_len) + self.score_flops(seq_len)
-
-    def score_flops(self, seq_len: int) -> int:
+    def mixing_flops(self, seq_len: int) -> int:
         """PaLM counts every key in the context, also those that causality hides.
 
         Sparse attention also scores each block's mean key, which has no backward.
@@ -84,6 +83,42 @@ class AttentionSpec(LayerSpec):
         model, (block, top_k) = self.model, self.sparsity or (1, 0)
         choosing = 2 * model.head_size * (seq_len // block) if top_k else 0
         return model.heads * (6 * (model.head_size + self.value_size) * self.keys_seen(seq_len) + choosing)
+
+    def causal_flops(self, seq_len: int) -> float:
+        return self.mixing_flops(seq_len) * self.keys_seen(seq_len) / seq_len
+
+    def context_cost(self, sizes: ContextSizes) -> ContextCost:
+        head_size = self.model.head_size
+        heads = self.model.heads // sizes.tp
+        key_heads = self.key_size(sizes.tp) // head_size
+        copies = sizes.ulysses // math.gcd(sizes.ulysses, key_heads)  # of each KV head, if they are too few
+        cost = ContextCost()
+        if sizes.ulysses > 1:
+            key_and_value = head_size + self.value_size
+            cost = cost._replace(
+                ulysses_saved=(heads * self.value_size + (copies - 1) * key_heads * key_and_value)
+                * sizes.itemsize,
+                ulysses_traded=(heads + copies * key_heads) * key_and_value * sizes.itemsize,
+            )
+        if sizes.ring > 1:
+            # The ring keeps the padding of narrow values, and all the keys that sparse attention gathered.
+            narrow = self.value_size / head_size
+            kept_copies = (2 - narrow) * (narrow < 1) + 2 * (sizes.ring - 1) * bool(self.sparsity)
+            cost = cost._replace(
+                ring_saved=kept_copies * self.key_size(sizes.tp) * sizes.itemsize,
+                ring_sent=2 * copies * self.key_size(sizes.tp) * self._ring_bytes_per_element(sizes),
+            )
+        return cost
+
+    def _ring_bytes_per_element(self, sizes: ContextSizes) -> float:
+        """Sent for each element of a key or a value, in all passes."""
+        passes = sizes.forward_passes + 1
+        positions = sizes.positions * sizes.ulysses
+        if self.window and self.window < sizes.ring * positions:  # only a halo before each of two chunks
+            halos = (1 - 1 / sizes.ring) * min(2 * (self.window - 1) / positions, sizes.ring)
+            return halos * passes * sizes.itemsize
+        gradients = 0 if self.sparsity else sizes.ring * sizes.sum_itemsize  # they follow the ring
+        return passes * (sizes.ring - 1) * sizes.itemsize + gradients
 
     def key_size(self, tp: int) -> int:
         """A token's keys on one rank, in elements. On the ring, its values take as many."""
@@ -105,10 +140,6 @@ class AttentionSpec(LayerSpec):
             self.model.attention_gate and sizes.splits_tokens,
         )
         return once + 3 * gathers, again + gathers
-
-    def statistics(self, config: Config) -> dict[str, Statistic]:
-        largest = Statistic(self.model.heads, lambda by_head: {"max": max(by_head)}, "max")
-        return {"logits": largest} if config.optim.qk_clip else {}
 
     def shrunk(self, tp: int, ep: int) -> dict[str, Any]:
         model, size = self.model, min(self.model.head_size, 16)

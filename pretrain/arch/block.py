@@ -1,10 +1,10 @@
-"""The description of a block: its attention, its feed-forward layer, and the norms around them."""
+"""The description of a block: its sequence mixer, its feed-forward layer, and the norms around them."""
 
 from typing import Any
 
-from pretrain.arch.attention import AttentionSpec
 from pretrain.arch.feed_forward import FeedForwardSpec
 from pretrain.arch.layer import LayerSpec, RankSizes, Statistic, stream_norm
+from pretrain.arch.mixer import MixerSpec
 from pretrain.arch.specs import TensorSpec
 from pretrain.config import Config
 from pretrain.config.model import ModelConfig
@@ -16,9 +16,10 @@ NORMS = {"pre": ("norm",), "post": ("post_norm",), "sandwich": ("norm", "post_no
 
 def chosen(model: ModelConfig, key: str, base: type[LayerSpec], layer: int) -> Any:
     """The description that a key such as `attention` chooses."""
-    kind = CHOICES[f"model.{key}"].find(f"model.{key}", getattr(model, key))
+    name = model.attention_of(layer) if key == "attention" else getattr(model, key)
+    kind = CHOICES[f"model.{key}"].find(f"model.{key}", name)
     if not (isinstance(kind, type) and issubclass(kind, base)):
-        raise UserError(f"model.{key}={getattr(model, key)} must derive from pretrain.{base.__name__}.")
+        raise UserError(f"model.{key}={name} must derive from pretrain.{base.__name__}.")
     return kind(model, layer)
 
 
@@ -32,7 +33,7 @@ class BlockSpec(LayerSpec):
     def __init__(self, model: ModelConfig, layer: int) -> None:
         super().__init__(model, layer)
         key = "sparse_feed_forward" if model.is_sparse(layer) else "feed_forward"
-        self.attention: AttentionSpec = chosen(model, "attention", AttentionSpec, layer)
+        self.attention: MixerSpec = chosen(model, "attention", MixerSpec, layer)
         self.feed_forward: FeedForwardSpec = chosen(model, key, FeedForwardSpec, layer)
         self.layers = self.attention, self.feed_forward
 

@@ -3,9 +3,8 @@
 import math
 from typing import Any
 
-from pretrain.arch.layer import LayerSpec, RankSizes, Statistic, smaller, stream_norm
+from pretrain.arch.layer import LayerSpec, RankSizes, smaller, stream_norm
 from pretrain.arch.specs import TensorSpec, tensor
-from pretrain.config import Config
 
 
 class EmbeddingSpec(LayerSpec):
@@ -26,9 +25,6 @@ class EmbeddingSpec(LayerSpec):
 
     def tp_collectives(self, sizes: RankSizes) -> tuple[int, int]:
         return 2 if sizes.splits_tokens else 4, 0
-
-    def statistics(self, config: Config) -> dict[str, Statistic]:
-        return {"occurrences": Statistic(self.model.vocabulary, None)} if config.optim.cowclip else {}
 
     def shrunk(self, tp: int, ep: int) -> dict[str, Any]:
         return {

@@ -15,11 +15,8 @@ def fp8_specs(config: Config) -> dict[str, TensorSpec]:
     """The blocks' matrices outside the experts. Joined ones take one product, and so go all or none."""
     if config.train.precision != "fp8":
         return {}
-    specs = model_specs(config.model)
-    sparse = tuple(
-        name.removesuffix("router") for name, spec in specs.items() if spec.name.endswith(".router")
-    )
-    matrices = [spec for spec in specs.values() if spec.kind == "matrix" and not spec.name.startswith(sparse)]
+    specs = model_specs(config.model).values()
+    matrices = [spec for spec in specs if spec.kind == "matrix" and spec.layer != "moe"]
     unfit = {
         spec.joined or spec.name
         for spec in matrices

@@ -1,13 +1,11 @@
 """The whole model as a list of units, and what follows from their descriptions."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from pretrain.arch.block import BlockSpec, chosen
 from pretrain.arch.ends import EmbeddingSpec, HeadSpec
-from pretrain.arch.layer import LayerSpec, Statistic, active_size, means, under
-from pretrain.arch.methods import MethodSpec, methods_of
+from pretrain.arch.layer import LayerSpec, Statistic, active_size, under
+from pretrain.arch.method import EMBEDDING, Method, block_count, methods_in, methods_of
 from pretrain.arch.specs import TensorSpec
 from pretrain.config import Config
 from pretrain.config.model import ModelConfig
@@ -16,33 +14,32 @@ from pretrain.errors import UserError
 
 def unit_specs(model: ModelConfig) -> list[LayerSpec]:
     """The embedding, the blocks and the head."""
-    blocks = [chosen(model, "block", BlockSpec, layer) for layer in range(model.layers + model.mtp)]
-    return [EmbeddingSpec(model, -1), *blocks, HeadSpec(model, len(blocks))]
+    blocks = [chosen(model, "block", BlockSpec, layer) for layer in range(block_count(model))]
+    return [EmbeddingSpec(model, EMBEDDING), *blocks, HeadSpec(model, len(blocks))]
 
 
-def prefix_of(part: LayerSpec, methods: list[MethodSpec]) -> str:
+def prefix_of(part: LayerSpec, methods: list[Method]) -> str:
     """What leads the names of an attention's or a feed-forward layer's tensors."""
     home = part.layer
     for method in methods:
-        home = method.home(home, part.name)
+        home = method.weights_layer(home, part.name)
     return f"layers.{home}.{part.name}."
 
 
-def unit_tensors(unit: LayerSpec, methods: list[MethodSpec]) -> list[TensorSpec]:
+def unit_tensors(unit: LayerSpec, methods: list[Method]) -> list[TensorSpec]:
     """All that a unit computes with, under their full names."""
-    own, units = f"layers.{unit.layer}.", (unit.layer + 1,)
+    units = (unit.layer + 1,)
     if not isinstance(unit, BlockSpec):
         return under("", unit.tensors(), units=units)
-    specs = [
-        spec
-        for each in methods
-        for spec in under(f"{own}{each.name}.", each.tensors(unit.layer), units=units)
-    ]
-    specs += [spec for each in methods for spec in under("", each.borrowed(unit.layer), units=units)]
-    specs += under(own, unit.tensors(), units=units)
-    specs += [
-        spec for part in unit.layers for spec in under(prefix_of(part, methods), part.tensors(), units=units)
-    ]
+    prefix = f"layers.{unit.layer}."
+    specs = []
+    for method in methods:
+        specs += under(f"{prefix}{method.name}.", method.tensors(unit.layer), units=units, layer=method.name)
+    for method in methods:
+        specs += under("", method.borrowed_tensors(unit.layer), units=units)
+    specs += under(prefix, unit.tensors(), units=units, layer="block")
+    for part in unit.layers:
+        specs += under(prefix_of(part, methods), part.tensors(), units=units, layer=part.name)
     return specs
 
 
@@ -75,14 +72,15 @@ def unit_flops(model: ModelConfig, seq_len: int) -> list[int]:
 
 def statistics_of(config: Config) -> dict[tuple[str, int], Statistic]:
     """All that the units measure besides the loss, by name and layer. The embedding is layer -1."""
-    methods = methods_of(config.model)
+    methods = methods_in(config)
     statistics: dict[tuple[str, int], Statistic] = {}
     for unit in unit_specs(config.model):
         own = unit.statistics(config)
-        if isinstance(unit, BlockSpec):
-            own |= {name: each for method in methods for name, each in method.statistics(unit.layer).items()}
-            own |= {"smoothing": Statistic(3, means("cosine", "spread"))} if config.log.smoothing else {}
-            own |= {"underflow": Statistic(6, _underflow)} if config.train.precision == "fp8" else {}
+        if not isinstance(unit, HeadSpec):
+            for method in methods:
+                own |= method.statistics(unit.layer)
+        if isinstance(unit, BlockSpec) and config.train.precision == "fp8":
+            own["underflow"] = Statistic(6, _underflow)
         statistics |= {(name, unit.layer): statistic for name, statistic in own.items()}
     return statistics
 
@@ -93,11 +91,6 @@ def _underflow(counts: list[float]) -> dict[str, float]:
     return {role: lost / cast for role, lost, cast in roles if cast}
 
 
-def method_changes(model: ModelConfig, ask: Callable[[MethodSpec], dict[str, Any]]) -> dict[str, Any]:
-    """All the methods' changes to the config, for one purpose."""
-    return {key: value for method in methods_of(model) for key, value in ask(method).items()}
-
-
 def why_shapes_vary(config: Config) -> str | None:
     """What keeps the config's steps from being replayed as CUDA graphs."""
     moe = config.model.moe
@@ -105,4 +98,4 @@ def why_shapes_vary(config: Config) -> str | None:
         return "with parallel.ep, the host reads how many tokens travel"
     if moe.experts and moe.capacity:
         return "with model.moe.capacity, the host reads how many tokens are kept"
-    return next(filter(None, (method.varies for method in methods_of(config.model))), None)
+    return next(filter(None, (method.why_shapes_vary for method in methods_of(config.model))), None)

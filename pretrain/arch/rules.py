@@ -43,7 +43,7 @@ class MuonSpec(RuleSpec):
     whole_matrices = True
 
     def slots(self) -> tuple[str, ...]:
-        return ("momentum", "row_variance") if self.config.optim.normuon else ("momentum",)
+        return ("momentum",)
 
     def scale(self, rows: float, columns: float) -> float:
         """Multiplies the orthogonal update. `adamw` is Moonlight's rule (arXiv 2502.16982)."""
@@ -51,9 +51,7 @@ class MuonSpec(RuleSpec):
         return 0.2 * math.sqrt(ratios[self.config.optim.scale])
 
     def gain(self, rows: float, columns: float) -> float:
-        """The spectral norm over √(rows / columns). Hyperball's step is as long as the initial weight."""
-        if self.config.optim.hyperball:
-            return math.sqrt(max(rows, columns) / rows)
+        """The spectral norm over √(rows / columns)."""
         return self.scale(rows, columns) * math.sqrt(columns / rows)
 
 

@@ -34,6 +34,9 @@ class TensorSpec:
     zero_centered: bool = False  # a norm's gain is 1 + this tensor
     initial: float | None = field(default=None, compare=False)  # a vector's. Default: a gain of 1, or else 0
     lr_scale: float = 1.0
+    layer: str | None = (
+        None  # the kind of layer that holds it: attention, mlp, moe, a method's name, or block
+    )
 
     @property
     def size(self) -> int:
@@ -43,6 +46,10 @@ class TensorSpec:
     def is_vector(self) -> bool:
         """Or a stack of them, one for each expert."""
         return len(self.shape) - ("expert" in self.axes) == 1
+
+    @property
+    def is_in_block(self) -> bool:
+        return self.layer is not None
 
     @property
     def writes_the_stream(self) -> bool:
@@ -61,10 +68,6 @@ class TensorSpec:
 
     def rule_spec(self, config: Config) -> "RuleSpec":
         return RULES.find("optim.name", self.rule(config))(config)
-
-    def slots(self, config: Config) -> tuple[str, ...]:
-        """The optimizer's state that has this tensor's shape, and is sharded as it is."""
-        return self.rule_spec(config).slots()
 
 
 def tensor(name: str, kind: Kind, joined: str | None = None, **axes: int) -> TensorSpec:

@@ -2,12 +2,21 @@
 
 from dataclasses import replace
 
+from pretrain.arch.method import methods_in
 from pretrain.arch.model import model_specs
 from pretrain.arch.specs import Shape, TensorSpec, state_name
 from pretrain.config import Config
 from pretrain.errors import UserError
 
 OWNED = "owned"  # the axes of a slot that lies at its matrix's owner
+
+
+def sharded_slots(spec: TensorSpec, config: Config) -> tuple[str, ...]:
+    """The optimizer's state that has this tensor's shape, and is sharded as it is."""
+    slots = spec.rule_spec(config).slots()
+    for method in methods_in(config):
+        slots = (*slots, *method.slots(spec, config))
+    return slots
 
 
 def matrix_slots(spec: TensorSpec, config: Config) -> dict[str, Shape]:
@@ -27,7 +36,7 @@ def state_specs(config: Config) -> dict[str, TensorSpec]:
     """By the names in a checkpoint. A slot has its weight's spec, with its own shape if at an owner."""
     specs: dict[str, TensorSpec] = {}
     for spec in model_specs(config.model).values():
-        specs |= {state_name(spec.name, slot): spec for slot in (None, *spec.slots(config))}
+        specs |= {state_name(spec.name, slot): spec for slot in (None, *sharded_slots(spec, config))}
         for slot, shape in matrix_slots(spec, config).items():
             specs[state_name(spec.name, slot)] = replace(spec, shape=shape, axes=(OWNED,) * len(shape))
     return specs

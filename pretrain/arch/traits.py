@@ -4,7 +4,7 @@ import functools
 import operator
 from typing import Any
 
-from pretrain.arch.methods import methods_of
+from pretrain.arch.method import methods_of
 from pretrain.config.changes import covers, flatten
 from pretrain.config.model import ModelConfig
 from pretrain.registry import METHODS
@@ -15,7 +15,6 @@ ONLY_IN_TRAINING = (
     "zero_outputs",
     "dropout",
     "dropout_start",
-    "hold_zeros",
     "moe.balance_loss",
     "moe.router_z_loss",
 )
@@ -90,7 +89,7 @@ def _one_spelling(model: ModelConfig) -> dict[str, Any]:
         "rope_dim": plain_size and model.rope_dim,
         "local_rope_theta": local and model.local_rope_theta,
         "local_rope_scaling": local and model.local_rope_scaling,
-        "attention_scale": (scale != usual or model.attention == "mla") and float(scale),
+        "attention_scale": (scale != usual or "mla" in model.attention_kinds) and float(scale),
         "mla.value_dim": model.attention != "gqa"
         and model.mla.value_dim != plain_size
         and model.mla.value_dim,

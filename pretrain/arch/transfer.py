@@ -7,6 +7,7 @@ follows CompleteP (arXiv 2505.01618).
 
 from typing import NamedTuple
 
+from pretrain.arch.method import methods_in
 from pretrain.arch.model import model_specs
 from pretrain.arch.specs import TensorSpec, matrix_shape
 from pretrain.config import Config
@@ -48,8 +49,14 @@ def _width_factor(spec: TensorSpec, config: Config) -> float:
     is_one_head = config.optim.split_heads and spec.axes[0] in ("heads", "kv_heads")
     base_rows = rows / ratio if spec.axes[-2] in HIDDEN and not is_one_head else rows
     base_columns = columns / ratio if _reads_the_width(spec) else columns
-    rule = spec.rule_spec(config)
-    return rule.gain(base_rows, base_columns) / rule.gain(rows, columns)
+    return _update_gain(spec, config, base_rows, base_columns) / _update_gain(spec, config, rows, columns)
+
+
+def _update_gain(spec: TensorSpec, config: Config, rows: float, columns: float) -> float:
+    for method in methods_in(config):
+        if gain := method.update_gain(rows, columns):
+            return gain
+    return spec.rule_spec(config).gain(rows, columns)
 
 
 def batch_ratio(config: Config) -> float:
@@ -67,7 +74,7 @@ def settings_of(spec: TensorSpec, config: Config) -> Settings:
             decay if group.weight_decay is None else group.weight_decay,
         )
     factor, eps = _width_factor(spec, config), optim.eps / model.width_ratio
-    if model.base_layers and spec.name.startswith("layers."):
+    if model.base_layers and spec.is_in_block:
         factor *= (model.layers / model.base_layers) ** (model.depth_exponent - 1)
         eps *= model.branch_scale
     decay *= batch_ratio(config) ** (1 - optim.transfer.batch_exponent)

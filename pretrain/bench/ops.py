@@ -12,9 +12,10 @@ from pretrain import kernels
 from pretrain.comm.group import Group
 from pretrain.config import Config
 from pretrain.config.newton_schulz import coefficients
+from pretrain.kernels.ops import updates
 from pretrain.kernels.ops.fp8 import ROLES, Fp8Linear
 from pretrain.kernels.peak import synchronize
-from pretrain.kernels.reference import accumulation_dtype
+from pretrain.kernels.precision import accumulation_dtype
 from pretrain.model.activations import activation
 
 Choice = Literal["auto", "reference"]
@@ -89,8 +90,8 @@ class _Ops:
         angles = self._values(self.length, model.rope_size // 2, wide=True)
         yield Op("norm_rope", self._both_ways(kernels.norm_rope, q, weight, 1e-5, angles.cos(), angles.sin()))
         sinks = self._weight(q.shape[2]) if model.attention_sinks else None
-        options = model.attention_scale, model.attention_softcap, sinks
-        attend = self._both_ways(kernels.attention, q, k, v, None, *options)
+        options = kernels.AttentionOptions(model.attention_scale, model.attention_softcap)
+        attend = self._both_ways(kernels.attention, q, k, v, None, options, sinks)
         yield Op("attention", attend, 6 * q.numel() * self.length)
 
     def _dense(self) -> Iterator[Op]:
@@ -123,7 +124,11 @@ class _Ops:
         x = self._input(min(self.tokens, MOST_HEAD_TOKENS), model.dim)
         head = self._weight(self._part(model.vocabulary), model.dim)
         targets, scale = torch.randint(len(head), (len(x),), device=self.device), self._values(wide=True)
-        options = z_loss, 0, Group(), 0, True, model.logit_softcap
+        options = (
+            kernels.CrossEntropy(z_loss, model.logit_softcap),
+            kernels.VocabularyShard(Group(), len(head)),
+            True,
+        )
         loss = self._both_ways(kernels.head_loss, x, head, targets, scale, *options)
         yield Op("head_loss", loss, 6 * x.numel() * len(head))
 
@@ -149,13 +154,17 @@ class _Ops:
         master, grad, mean, variance = (self._values(short * long, wide=True).abs() for _ in range(4))
         copy = None if master.dtype == self.dtype else master.to(self.dtype)
 
+        rates = updates.rates(self.device, clip=1.0, lr=1e-3, count=100, betas=optim.betas, momentum=0.95)
+
         def muon() -> None:
-            kernels.muon_momentum_(grad, mean, 1.0, 0.95, True)
-            kernels.apply_update_(master, grad, 0.999, 1e-3, copy)
+            updates.muon_momentum_(grad, mean, rates, True)
+            updates.apply_update_(master, grad, rates, 1.0, 1.0, 0.1, copy)
+
+        def adamw() -> None:
+            updates.adamw_(master, grad, mean, variance, rates, 1.0, 0.9, 0.95, 1e-8, 0.1, copy)
 
         yield Op("muon_update", muon)
-        rates = 1.0, 1e-3, 0.9, 0.95, 1e-8, 0.1
-        yield Op("adamw_update", lambda: kernels.adamw_(master, grad, mean, variance, *rates, 100, copy))
+        yield Op("adamw_update", adamw)
 
 
 def time_ops(config: Config, device: torch.device, dtype: torch.dtype, repeats: int) -> list[OpTime]:

@@ -1,6 +1,6 @@
 """A smaller model inside a stored one: its first layers and first experts, with a smaller top-k."""
 
-from pretrain.arch.model import method_changes
+from pretrain.arch.method import method_changes
 from pretrain.config import Config
 from pretrain.errors import UserError
 

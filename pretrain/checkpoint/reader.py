@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
+from pretrain.arch.method import model_at_step
 from pretrain.checkpoint.bitmaps import BitmapBlock, matrices_of
 from pretrain.checkpoint.compress import decompress
 from pretrain.checkpoint.damage import checksum, reading
@@ -89,8 +90,8 @@ class Reader(ABC):
 
     @property
     def trained_config(self) -> Config:
-        """With the model as it was at this step: its attention is sparse throughout, or dense."""
-        return self.config.model_copy(update={"model": self.config.model.at_step(self.step)})
+        """With the model as it was at this step, with no schedule."""
+        return self.config.model_copy(update={"model": model_at_step(self.config.model, self.step)})
 
     @abstractmethod
     def blocks(self, name: str, box: Box) -> Sequence[StoredBlock]:

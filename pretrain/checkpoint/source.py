@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import yaml
 
+from pretrain.arch.method import methods_in, methods_of
 from pretrain.arch.model import model_specs
 from pretrain.arch.specs import Shape
 from pretrain.arch.traits import MULTIPLIERS, differing_traits, traits, value_of
@@ -87,7 +88,7 @@ def _taken_keys(config: Config, theirs: ModelConfig) -> dict[str, Any]:
     ours = config.model
     added = added_keys(ours, theirs)
     keys = dict.fromkeys([*traits(theirs), *traits(ours), *_KINDS, *MULTIPLIERS])  # a default may be absent
-    keys |= {"hold_zeros": None} if theirs.hold_zeros else {}
+    keys |= dict.fromkeys(key for method in methods_of(theirs) for key in method.inherited)
     keys.pop("options", None)
     values = {key: value_of(theirs, key) for key in keys if not covers(added, key)}
     return {key: value for key, value in values.items() if leaves_to(config, key, "model.init_from")}
@@ -217,7 +218,7 @@ def _refuse_contradictions(config: Config, reader: Reader) -> None:
         raise UserError(
             f"{given} contradicts the weights of {model.init_from}. Leave it out, or use {needed}."
         )
-    holder = "model.hold_zeros" if model.hold_zeros else "optim.hyperball" if config.optim.hyperball else None
+    holder = next(filter(None, (method.holds_zero_matrices() for method in methods_in(config))), None)
     if holder and model.moe.experts and model.moe.shared_experts and not source.moe.experts:
         raise UserError(
             f"New shared experts start at 0, where {holder} would keep them. "

@@ -1,4 +1,4 @@
-"""Methods that cannot work together. Each is refused by name, and never approximated."""
+"""Keys that cannot work together. Each pair is refused by name, and never approximated."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -8,28 +8,26 @@ from pretrain.registry import METHODS
 if TYPE_CHECKING:
     from pretrain.config.schema import Config
 
-MUON_ONLY = ("hyperball", "normuon", "cautious", "split_heads")
+
+def needs_muon(config: "Config", key: str) -> Iterator[str]:
+    if config.optim.name != "muon":
+        yield f"{key} changes Muon's update, and optim={config.optim.name} has none. Use optim=muon."
+
+
+def needs_one_length(config: "Config", key: str, off: str) -> Iterator[str]:
+    if len(config.data.seq_lens) > 1:
+        yield (
+            f"{key} is fitted to data.seq_len, which data.stages changes. Use {key}={off}, or for "
+            "another length, branch from a checkpoint with another data.seq_len."
+        )
 
 
 def conflicts(config: "Config") -> Iterator[str]:
-    model, optim, objective = config.model, config.optim, config.train.objective
-    for key in MUON_ONLY:
-        if getattr(optim, key) and optim.name != "muon":
-            yield f"optim.{key} changes Muon's update, and optim={optim.name} has none. Use optim=muon."
-    if optim.hyperball and optim.cautious:
-        yield (
-            "optim.hyperball replaces weight decay, which optim.cautious changes. "
-            "Use optim.hyperball=false or optim.cautious=false."
-        )
-    if optim.hyperball and model.zero_outputs and not model.init_from:
-        yield (
-            "optim.hyperball keeps each matrix's norm, so those of model.zero_outputs would stay at 0. "
-            "Use optim.hyperball=false or model.zero_outputs=false."
-        )
-    if optim.qk_clip and model.qk_norm:
-        yield "model.qk_norm would undo optim.qk_clip. Use model.qk_norm=false or optim.qk_clip=0."
-    if optim.qk_clip and model.attention == "mla":
-        yield "optim.qk_clip cannot shrink the key that model.attention=mla shares. Use optim.qk_clip=0."
+    model = config.model
+    objective = config.train.objective
+    lengths = config.data.seq_lens
+    if config.optim.split_heads:
+        yield from needs_muon(config, "optim.split_heads")
     if model.block != "pre_norm" and (model.parallel_block or model.norm_placement != "pre"):
         yield (
             f"model.block={model.block} arranges its own layers. "
@@ -40,28 +38,17 @@ def conflicts(config: "Config") -> Iterator[str]:
             f"data.seq_len={config.data.seq_len} is more than model.learned_positions="
             f"{model.learned_positions}. Use data.seq_len={model.learned_positions} or less."
         )
-    if len(lengths := config.data.seq_lens) > 1:
-        if config.data.seq_len <= model.learned_positions < max(lengths):
-            yield (
-                f"data.stages has a seq_len of {max(lengths)}, more than model.learned_positions="
-                f"{model.learned_positions}. Use model.learned_positions={max(lengths)}."
-            )
-        sized = {
-            "model.moe.capacity": model.moe.experts and model.moe.capacity,
-            "model.tape.entries": model.tape.entries,
-        }
-        for key in filter(sized.get, sized):
-            off = "null" if key == "model.moe.capacity" else 0
-            yield (
-                f"{key} is fitted to data.seq_len, which data.stages changes. Use {key}={off}, or for "
-                "another length, branch from a checkpoint with another data.seq_len."
-            )
-    if optim.cowclip and model.tie_embeddings:
-        yield "optim.cowclip needs an embedding that is not the head. Use model.tie_embeddings=false."
-    if optim.cowclip and model.mtp:
-        yield "optim.cowclip does not count the tokens that model.mtp looks up. Use optim.cowclip=0."
-    for method in (METHODS[name](model) for name in METHODS):
-        yield from method.conflicts() if method.is_on() else ()
+    if config.data.seq_len <= model.learned_positions < max(lengths):
+        yield (
+            f"data.stages has a seq_len of {max(lengths)}, more than model.learned_positions="
+            f"{model.learned_positions}. Use model.learned_positions={max(lengths)}."
+        )
+    if model.moe.experts and model.moe.capacity:
+        yield from needs_one_length(config, "model.moe.capacity", off="null")
+    for name in METHODS:
+        method = METHODS[name](model)
+        if method.is_on_in(config):
+            yield from method.conflicts(config)
     if objective.name == "ul2" and min(lengths) < 8:
         yield "train.objective.name=ul2 needs room for spans. Use data.seq_len=8 or more, in stages too."
     if objective.name != "next_token" and (model.vocab_size or 64) < objective.extra_ids + 5:

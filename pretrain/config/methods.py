@@ -55,10 +55,6 @@ class SparseAttentionConfig(Section):
     until: Size | None = None
     """After this step, attention is dense. Default: never."""
 
-    def is_on_at(self, step: int) -> bool:
-        """Before its first step, a model is as it will be in that step."""
-        return self.block > 0 and self.start <= max(step, 1) <= (self.until or math.inf)
-
     @model_validator(mode="after")
     def _has_steps(self) -> Self:
         if self.until and self.until < self.start:

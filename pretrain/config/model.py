@@ -4,16 +4,20 @@ import math
 from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from pretrain.config.methods import ElasticConfig, SparseAttentionConfig, TapeConfig
 from pretrain.config.options import Groups
-from pretrain.config.section import BelowOne, Count, NonNegative, Positive, Section, Size, Text
+from pretrain.config.section import BelowOne, Count, NonNegative, Positive, Section, Size, Text, as_list
 
 Width = Annotated[Size, Field(le=2**24)]
 RopeBase = Annotated[float, Field(gt=1)]
 # Trained weights fix these, also where two values give the same shapes.
 SIZE_KEYS = ("dim", "layers", "heads", "kv_heads", "head_dim", "ffn_dim")
+
+
+def _one_if_alike(kinds: list[str]) -> list[str] | str:
+    return kinds if len(set(kinds)) > 1 else kinds[0]
 
 
 class RopeScaling(Section):
@@ -162,8 +166,9 @@ class ModelConfig(Section):
     activation: Text = "swiglu"
     """With a gate: `swiglu`, `geglu` or `clamped_swiglu`. Without: `relu2`, `gelu` or `gelu_exact`. Or a
     plugin's. `geglu` and `gelu` take the tanh form."""
-    attention: Text = "gqa"
-    """The kind of attention: `gqa`, `mla` (multi-head latent attention), or a plugin's."""
+    attention: Text | Annotated[list[Text], Field(min_length=1), AfterValidator(_one_if_alike)] = "gqa"
+    """The kind of sequence mixer: `gqa` (grouped-query attention), `mla` (multi-head latent attention), or a
+    plugin's. A list repeats over the layers."""
     feed_forward: Text = "mlp"
     """The kind of dense feed-forward layer: `mlp`, or a plugin's."""
     sparse_feed_forward: Text = "moe"
@@ -277,11 +282,6 @@ class ModelConfig(Section):
         return self.vocab_size
 
     @property
-    def streams(self) -> int:
-        """Between units, a token has this many times `dim` features."""
-        return 2 if self.residual_scalars else 1
-
-    @property
     def width_ratio(self) -> float:
         return self.dim / (self.base_dim or self.dim)
 
@@ -298,11 +298,13 @@ class ModelConfig(Section):
         every = self.value_embeddings_every
         return every > 0 and layer < self.layers and (layer + 1) % every == 0
 
-    def at_step(self, step: int) -> Self:
-        """The model that this step trains, and that its checkpoint holds."""
-        sparse = self.sparse_attention
-        kept = {"block": sparse.block, "top_k": sparse.top_k} if sparse.is_on_at(step) else {}
-        return self.model_copy(update={"sparse_attention": SparseAttentionConfig(**kept)})
+    def attention_of(self, layer: int) -> str:
+        kinds = as_list(self.attention)
+        return kinds[layer % len(kinds)]
+
+    @property
+    def attention_kinds(self) -> set[str]:
+        return set(as_list(self.attention))
 
     def window_of(self, layer: int) -> int | None:
         sizes = self.window if isinstance(self.window, list) else [self.window]
@@ -372,7 +374,7 @@ class ModelConfig(Section):
                         yield f"model.{key}.{name} needs {self.rope_size // 2} numbers, one for each pair."
 
     def _mla_problems(self) -> Iterator[str]:
-        if self.attention != "mla":
+        if "mla" not in self.attention_kinds:
             return
         if self.rope_size == self.head_size:
             yield (

@@ -1,6 +1,5 @@
 """The plugins that a user's own config names, and the choices that no plugin of it provides."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ from pretrain.config.schema import Config
 from pretrain.errors import UserError
 from pretrain.plugins import loading, trust
 from pretrain.plugins.locate import locate
-from pretrain.registry import CALLBACKS, CHOICES, OPTIONS, READERS, Registry
+from pretrain.registry import CALLBACKS, OPTIONS, READERS, Registry, choices_of
 
 
 def loaded_keys(names: Sequence[str], allow_change: Sequence[str] = ()) -> dict[str, Any]:
@@ -45,9 +44,7 @@ def in_force(config: Config, holder: Registry) -> list[str]:
 
 def unlisted(config: Config) -> list[str]:
     """The choices in use that another process would lack, as those of a notebook cell."""
-    used: list[tuple[Registry, Any]] = [
-        (holder, functools.reduce(getattr, key.split("."), config)) for key, holder in CHOICES.items()
-    ]
+    used = [(holder, name) for _, holder, name in choices_of(config)]
     used += [(OPTIONS, name) for name in (*config.options, *config.model.options)]
     used += [(holder, name) for holder in (CALLBACKS, READERS) for name in in_force(config, holder)]
     return [

@@ -23,7 +23,7 @@ from pretrain.config.slurm import SlurmConfig
 from pretrain.config.training import ParallelConfig, TrainConfig
 from pretrain.errors import UserError, suggest
 from pretrain.plugins.loading import are_loaded
-from pretrain.registry import CHOICES, OPTIONS
+from pretrain.registry import OPTIONS, choices_of
 
 
 class Config(Section):
@@ -86,8 +86,7 @@ class Config(Section):
         return not is_final and self.is_unchosen(key)
 
     def check_names(self) -> None:
-        for key, registry in CHOICES.items():
-            name = functools.reduce(getattr, key.split("."), self)
+        for key, registry, name in choices_of(self):
             if not getattr(registry.find(key, str(name)), "for_matrices", True):
                 raise UserError(f"{key}={name} cannot train a matrix. Use muon or adamw.")
 

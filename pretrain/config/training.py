@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from pretrain.config.methods import ObjectiveConfig
-from pretrain.config.section import Count, NonNegative, Positive, Section, Size, Texts
+from pretrain.config.section import Count, NonNegative, Positive, Section, Size, Text, Texts
 
 LENGTH_KEYS = ("steps", "tokens", "tokens_per_parameter", "flops")
 MICRO_BATCH = 8
@@ -43,6 +43,8 @@ class TrainConfig(Section):
     `true` warns."""
     deterministic: bool = False
     """On GPUs, use only kernels that repeat bit for bit. CPU kernels always do."""
+    loss: Text = "cross_entropy"
+    """The loss that is minimised: `cross_entropy`, or a plugin's. The metrics stay cross-entropy."""
     z_loss: NonNegative = 0.0
     """Weight of the logits' squared log-sum-exp. PaLM used 1e-4."""
     stop_at: Count | None = None

@@ -23,7 +23,7 @@ _SCALING_RULES = {
 _OF_TRAINING = (
     *("optim", "schedule", "checkpoint", "guard", "log", "profile", "wandb", "slurm"),
     *("run.dir", "eval.every", "data.stages", "data.max_epochs"),
-    *(f"train.{key}" for key in (*LENGTH_KEYS, "recompute", "compile", "graph", "z_loss", "stop_at")),
+    *(f"train.{key}" for key in (*LENGTH_KEYS, "recompute", "compile", "graph", "loss", "z_loss", "stop_at")),
     *(f"parallel.{key}" for key in ("auto", "keep", "place_experts")),
     *(f"model.{key}" for key in ("dropout", "dropout_start", "zero_outputs", "mtp_loss", "elastic")),
     *(f"model.{key}" for key in ("moe.balance_loss", "moe.router_z_loss", "tape.ponder_loss")),

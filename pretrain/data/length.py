@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable
 
+from pretrain.arch.method import methods_of, model_at_step
 from pretrain.arch.model import parameter_count, unit_flops
 from pretrain.config import Config
 from pretrain.errors import UserError
@@ -51,9 +52,9 @@ def sequences_through(config: Config, step: int) -> int:
 
 
 def _cost_through(config: Config, step: int, per_token: Callable[[int, int], int]) -> int:
-    """`per_token` is given the length of the token's sequence, and a step with its kind of attention."""
-    sparse = config.model.sparse_attention
-    starts = sorted({*config.data.length_stages, sparse.start, (sparse.until or 0) + 1})
+    """`per_token` is given the length of the token's sequence, and a step that trains the same model."""
+    changes = [step for method in methods_of(config.model) for step in method.change_steps()]
+    starts = sorted({*config.data.length_stages, *changes})
     edges = [sequences_through(config, min(start - 1, step)) for start in (*starts, step + 1)]
     spans = zip(
         starts, (sequence_length(config, at) for at in starts), itertools.pairwise(edges), strict=True
@@ -67,12 +68,14 @@ def tokens_through(config: Config, step: int) -> int:
 
 def flops_per_token(config: Config) -> Callable[..., int]:
     """By sequence length and step: the forward and backward passes, as MFU counts them."""
-    known: dict[tuple[int, bool], int] = {}
+    changes = sorted(step for method in methods_of(config.model) for step in method.change_steps())
+    known: dict[tuple[int, int], int] = {}
 
     def per_token(length: int, step: int = 1) -> int:
-        if (kind := (length, config.model.sparse_attention.is_on_at(step))) not in known:
-            known[kind] = sum(unit_flops(config.model.at_step(step), length))
-        return known[kind]
+        key = (length, bisect.bisect_right(changes, max(step, 1)))
+        if key not in known:
+            known[key] = sum(unit_flops(model_at_step(config.model, step), length))
+        return known[key]
 
     return per_token
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from pretrain import kernels
-from pretrain.kernels.check import ALIGNED, Samples, compare
+from pretrain.kernels.check import compare
 from pretrain.kernels.choice import BACKENDS
 from pretrain.kernels.registry import Kernel, Kernels
+from pretrain.kernels.samples import ALIGNED, Samples
 
 Faults = Iterable[str | None]
 SKIPPED = "too little GPU memory"
@@ -80,6 +81,7 @@ def layer(device: torch.device, dtype: torch.dtype, masked: bool) -> Callable[[]
     counts = torch.tensor([tokens - 5, 0, tokens + 5], device=device)
     scale = torch.tensor(1 / tokens, device=device)
     alone: Any = SimpleNamespace(size=1)
+    shard = kernels.VocabularyShard(alone, vocabulary)
 
     def run() -> dict[str, Tensor]:
         w, rope = SimpleNamespace(**weights), (angles.cos(), angles.sin())
@@ -95,7 +97,7 @@ def layer(device: torch.device, dtype: torch.dtype, masked: bool) -> Callable[[]
         hidden = kernels.joined_swiglu(kernels.joined_grouped_linear(rows, [w.gate, w.up], counts))
         mixed = kernels.combine(kernels.grouped_linear(hidden, w.down, counts), slots, w.gates)
         x = kernels.rms_norm(kernels.dropout_add(x, mixed, dropout), w.norm, 1e-5)
-        loss = kernels.head_loss(x, w.head, targets, scale, 1e-3, 0, alone).objective
+        loss = kernels.head_loss(x, w.head, targets, scale, kernels.CrossEntropy(1e-3), shard).objective
         gradients = torch.autograd.grad(loss, list(weights.values()))
         return {"loss": loss.detach(), **dict(zip(weights, gradients, strict=True))}
 

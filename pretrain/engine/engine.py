@@ -1,5 +1,6 @@
 """The model on its layout. It takes a rank's rows of a batch, and leaves summed gradients in shards."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pretrain import kernels
+from pretrain.arch.method import methods_in, stream_count
 from pretrain.arch.model import unit_specs
 from pretrain.arch.specs import TensorSpec, state_name
 from pretrain.arch.transfer import initial_std
@@ -29,12 +31,14 @@ from pretrain.engine.runner import Runner
 from pretrain.engine.trace import ROUNDING, Trace
 from pretrain.model.cache import KeyValueCache
 from pretrain.model.ends import Head
+from pretrain.model.losses import check_plugin_loss
 from pretrain.model.parts import Parts
 from pretrain.model.plugin_check import check_plugin_layers
 from pretrain.model.randomness import initial_values
 from pretrain.model.units import build_unit
 from pretrain.model.whole import plain_inputs
 from pretrain.parallel.axes import Axes
+from pretrain.registry import resolve
 from pretrain.sharding.boxes import share
 from pretrain.sharding.plan import Plan
 
@@ -64,6 +68,7 @@ class Engine:
             config.train.kernels, world.device, self.dtype, config.train.deterministic, odd
         )
 
+        check_plugin_loss(config)
         with self.kernels.in_use():
             self.plugin_traits = check_plugin_layers(config, world.device, self.dtype)
 
@@ -95,6 +100,8 @@ class Engine:
             plan, world.rank, self._axes.tp, self.everyone, world.device, self.state_dtype
         )
         self._runner = Runner(plan, self.units, self._buckets, pipeline, self._new_hidden, self.timer)
+        hooks = [method.gradient_hook for method in methods_in(config)]
+        self._gradient_hooks = [resolve(hook) for hook in hooks if hook]
         self.graphs = Graphs(config, world)
         self._repeats = config.train.deterministic or world.device.type == "cpu"
         self.trace = Trace(self._repeats, world.device)
@@ -154,7 +161,7 @@ class Engine:
         check = ReplayCheck(self._poison_gradients, self._digest, 0 if self._repeats else ROUNDING)
         with self.kernels.in_use():
             device_batch = self._on_device(batch)
-            self._splitter.dense = device_batch.dense
+            self._splitter.last_trained_step = batch.step
             uncoded_buckets = self._codes.prepare()  # an input, so that a change captures the graph anew
             self.graphs.run(work, (device_batch, uncoded_buckets), check)
         self.placement.record(self.metrics)
@@ -180,9 +187,8 @@ class Engine:
         self.metrics.clear()
         self._runner.run(self._splitter.split(batch), True, self.metrics.add)
         with self.timer.phase("optimizer"):
-            for shard in self.shards if self.config.model.hold_zeros else ():
-                if shard.spec.kind == "matrix":  # a pruned weight has no gradient
-                    shard.gradient.masked_fill_(shard.master == 0, 0)
+            for hook, shard in itertools.product(self._gradient_hooks, self.shards):
+                hook(shard)
             for bucket in self._buckets:
                 for gradient in bucket.counted_gradients():
                     self.metrics.add_squares(squares := kernels.sum_of_squares(gradient))
@@ -233,7 +239,7 @@ class Engine:
         x = None
         with self.outside_training(), cache.adding(tokens.to(self.world.device)) as (ids, spans):
             inputs = plain_inputs(self.config.model, ids, self.dtype, spans)
-            inputs = inputs._replace(cache=cache, dense=self._splitter.dense)
+            inputs = inputs._replace(cache=cache, flags=self._splitter.flags(0, training=False))
             for layer in layers:
                 x = layer(x, inputs)
             assert x is not None
@@ -249,7 +255,7 @@ class Engine:
     def _new_hidden(self, micro_batch: MicroBatch) -> Tensor:
         tp, tokens = self._axes.tp, micro_batch.inputs.tokens.numel()
         tokens //= tp.group.size if tp.splits_tokens else 1
-        width = self.config.model.streams * self.config.model.dim
+        width = stream_count(self.config.model) * self.config.model.dim
         return torch.empty(tokens, width, dtype=self.dtype, device=self.world.device)
 
 

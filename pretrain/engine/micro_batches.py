@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pretrain import kernels
-from pretrain.arch.methods import methods_of
+from pretrain.arch.method import methods_of
 from pretrain.comm.group import Group
 from pretrain.data.batch import Batch
 from pretrain.model.inputs import Extras, Inputs
@@ -21,31 +21,27 @@ from pretrain.sharding.sequence import micro_batch_rows, padded_length, zigzag
 
 class MicroBatch(NamedTuple):
     inputs: Inputs
-    rows: Tensor  # [rows], in the global batch; a filler row is 0, and has no targets
+    rows: Tensor  # [rows], in the global batch; a padding row is 0, and has no targets
     sources: Tensor  # [rows]
 
 
 class DeviceBatch(NamedTuple):
-    """A rank's rows at its positions, with one filler row after them. `Inputs` explains the fields."""
+    """A rank's rows at its positions, with one padding row after them. `Inputs` explains the fields."""
 
     tokens: Tensor
     targets: Tensor
     real: Tensor
     document_starts: Tensor | None
     dropout_keys: Tensor | None
+    fields: dict[str, Tensor]
+    flags: dict[str, int]
     rows: Tensor
     sources: Tensor
     positions: Tensor
-    cos: Tensor
-    sin: Tensor
+    rope_tables: dict[str, Tensor]  # by their names in `Inputs`
     counts: Tensor  # of the global batch: scored tokens, and rows
-    sums_counts: bool  # whether the first count is only this rank's term
+    count_is_local: bool  # whether the first count is only this rank's term
     global_rows: int
-    step: int | None
-    ahead: Tensor | None
-    dense: bool
-    local_cos: Tensor | None = None
-    local_sin: Tensor | None = None
 
 
 class Splitter:
@@ -58,101 +54,110 @@ class Splitter:
         device: torch.device,
         sum_dtype: torch.dtype,
     ) -> None:
-        self._config, self._mesh, self._place = plan.config, plan.mesh, plan.mesh.place(rank)
-        self._tp, self._everyone, self._device, self._sum_dtype = tp, everyone, device, sum_dtype
-        self._steps_vary = any(method.varies for method in methods_of(plan.config.model))
-        self.dense = not plan.config.model.sparse_attention.is_on_at(0)  # evaluation follows the last step
+        self._config = plan.config
+        self._mesh = plan.mesh
+        self._place = plan.mesh.place(rank)
+        self._tp = tp
+        self._everyone = everyone
+        self._device = device
+        self._sum_dtype = sum_dtype
+        self._methods = methods_of(plan.config.model)
         self._rotary = functools.lru_cache(maxsize=2)(self._make_rotary)
+        self.last_trained_step = 0  # evaluation takes the model as it was then
 
     def _put(self, values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
         return kernels.to_device(values, self._device, dtype)
 
-    def _make_rotary(self, length: int, seq_len: int) -> tuple[np.ndarray, Tensor, list[Tensor]]:
+    def _make_rotary(self, length: int, seq_len: int) -> tuple[np.ndarray, Tensor, dict[str, Tensor]]:
+        """This rank's positions, on the host and on the device, and RoPE's tables at them."""
         chunks = zigzag(length, self._mesh.cp, self._place.cp)
-        own = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in chunks])
-        tables = rotation(self._config.model, own, seq_len)
-        return own, self._put(own, torch.int32), [self._put(each, self._sum_dtype) for each in tables]
+        positions = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in chunks])
+        tables = rotation(self._config.model, positions, seq_len)
+        on_device = {name: self._put(table, self._sum_dtype) for name, table in tables.items()}
+        return positions, self._put(positions, torch.int32), on_device
+
+    def flags(self, step: int, training: bool) -> dict[str, int]:
+        step = step if training else self.last_trained_step
+        return {
+            name: flag for method in self._methods for name, flag in method.step_flags(step, training).items()
+        }
 
     def upload(self, batch: Batch, training: bool) -> DeviceBatch:
         """All that the host contributes to a step."""
-        config, count, seq_len = self._config, len(batch.tokens), batch.tokens.shape[1] - 1
+        config = self._config
+        seq_len = batch.tokens.shape[1] - 1
         length = padded_length(seq_len, config, self._mesh)
-        own, positions, (cos, sin, *local) = self._rotary(length, seq_len)
+        positions, device_positions, rope_tables = self._rotary(length, seq_len)
 
-        def spread(values: np.ndarray, filler: int) -> np.ndarray:
-            """[rows, seq_len] -> this rank's positions, with one filler row after the others."""
-            padding = ((0, 1), (0, length - seq_len))
-            return np.pad(values, padding, constant_values=filler)[:, own]
+        def local(values: np.ndarray, padding: int) -> np.ndarray:
+            """[rows, seq_len] -> this rank's positions, with one padding row after the others."""
+            return np.pad(values, ((0, 1), (0, length - seq_len)), constant_values=padding)[:, positions]
 
-        targets = (
-            batch.tokens[:, 1:] if batch.scored is None else np.where(batch.scored, batch.tokens[:, 1:], -1)
-        )
-        row_numbers = np.append(np.arange(count) + batch.first_row, 0)
-        starts = keys = ahead = None
-        if batch.document_starts is not None:  # each filler position is a document of its own
-            starts = self._put(np.minimum(spread(batch.document_starts, length), own), torch.int32)
+        targets = batch.tokens[:, 1:]
+        if batch.scored is not None:
+            targets = np.where(batch.scored, targets, -1)
+        row_numbers = np.append(np.arange(len(batch.tokens)) + batch.first_row, 0)
+
+        starts = None
+        if batch.document_starts is not None:  # each padding position is a document of its own
+            starts = self._put(np.minimum(local(batch.document_starts, length), positions), torch.int32)
+        keys = None
         if training and config.model.dropout and batch.step >= config.model.dropout_start:
-            keys = self._put(dropout_keys(config.train.seed, batch.step, row_numbers, own))
-        if training and config.model.mtp:
-            later = targets[:, 1:]
-            if batch.document_starts is not None:
-                later = np.where(np.diff(batch.document_starts) == 0, later, -1)
-            later = np.pad(later, ((0, 0), (0, 1)), constant_values=-1)
-            ahead = self._put(np.stack([spread(batch.tokens[:, 1:], 0), spread(later, -1)], -1))
-        dense = not config.model.sparse_attention.is_on_at(batch.step) if training else self.dense
-        scored = batch.scored.sum() if training and batch.scored is not None else None
+            keys = self._put(dropout_keys(config.train.seed, batch.step, row_numbers, positions))
+        fields = {}
+        if training:
+            for method in self._methods:
+                for name, field in method.batch_fields(batch.tokens, targets, batch.document_starts).items():
+                    fields[name] = self._put(local(field.values, field.padding))
+
+        count_is_local = training and batch.scored is not None
+        scored_tokens = (targets >= 0).sum() if count_is_local else batch.global_rows * seq_len
         return DeviceBatch(
-            self._put(spread(batch.tokens[:, :-1], 0)),
-            self._put(spread(targets, -1)),
-            self._put(spread(np.ones_like(targets, bool), False)),
-            starts,
-            keys,
-            self._put(row_numbers),
-            self._put(np.append(batch.sources, 0)),
-            positions,
-            cos,
-            sin,
-            self._put(
-                np.array([batch.global_rows * seq_len if scored is None else scored, batch.global_rows])
-            ),
-            scored is not None,
-            batch.global_rows,
-            batch.step if training and self._steps_vary else None,
-            ahead,
-            dense,
-            *local,
+            tokens=self._put(local(batch.tokens[:, :-1], 0)),
+            targets=self._put(local(targets, -1)),
+            real=self._put(local(np.ones_like(targets, bool), False)),
+            document_starts=starts,
+            dropout_keys=keys,
+            fields=fields,
+            flags=self.flags(batch.step, training),
+            rows=self._put(row_numbers),
+            sources=self._put(np.append(batch.sources, 0)),
+            positions=device_positions,
+            rope_tables=rope_tables,
+            counts=self._put(np.array([scored_tokens, batch.global_rows])),
+            count_is_local=count_is_local,
+            global_rows=batch.global_rows,
         )
 
     def split(self, batch: DeviceBatch) -> list[MicroBatch]:
-        most = self._config.train.micro_batch_size
-        starts, keys, weights = batch.document_starts, batch.dropout_keys, self._weights(batch)
+        size = self._config.train.micro_batch_size
+        token_weight, sequence_weight = self._loss_weights(batch)
         micro_batches = []
-        for part in micro_batch_rows(batch.global_rows, most, self._mesh.dp, self._place.dp):
-            at = slice(part.start, part.stop) if part else slice(-1, None)
+        for part in micro_batch_rows(batch.global_rows, size, self._mesh.dp, self._place.dp):
+            rows = slice(part.start, part.stop) if part else slice(-1, None)  # or else the padding row
+            starts = batch.document_starts
+            keys = batch.dropout_keys
             inputs = Inputs(
-                batch.tokens[at],
-                batch.targets[at],
-                batch.real[at],
-                batch.positions,
-                batch.cos,
-                batch.sin,
-                None if starts is None else starts[at],
-                None if keys is None else self._tp.own_tokens(keys[at].flatten()),
-                *weights,
-                Extras(),
-                batch.step,
-                local_cos=batch.local_cos,
-                local_sin=batch.local_sin,
-                ahead=None if batch.ahead is None else batch.ahead[at],
-                dense=batch.dense,
+                tokens=batch.tokens[rows],
+                targets=batch.targets[rows],
+                real=batch.real[rows],
+                positions=batch.positions,
+                document_starts=None if starts is None else starts[rows],
+                dropout_keys=None if keys is None else self._tp.own_tokens(keys[rows].flatten()),
+                token_weight=token_weight,
+                sequence_weight=sequence_weight,
+                extras=Extras(),
+                fields={name: values[rows] for name, values in batch.fields.items()},
+                flags=batch.flags,
+                **batch.rope_tables,  # type: ignore[arg-type]
             )
-            micro_batches.append(MicroBatch(inputs, batch.rows[at], batch.sources[at]))
+            micro_batches.append(MicroBatch(inputs, batch.rows[rows], batch.sources[rows]))
         return micro_batches
 
-    def _weights(self, batch: DeviceBatch) -> tuple[Tensor, Tensor]:
+    def _loss_weights(self, batch: DeviceBatch) -> tuple[Tensor, Tensor]:
         """Every rank divides by the global counts, so gradients are plain sums, never means of means."""
         counts = batch.counts
-        if batch.sums_counts:
+        if batch.count_is_local:
             counts = counts.clone()
             self._everyone.all_reduce(counts[:1]).wait()
             counts[:1].floor_divide_(self._mesh.size // self._mesh.dp)  # so many ranks have the same rows

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from pretrain.arch.block import BlockSpec
-from pretrain.arch.methods import methods_of
+from pretrain.arch.method import methods_of
 from pretrain.arch.model import prefix_of, statistics_of, unit_specs
 from pretrain.arch.state import state_specs
 from pretrain.engine.metrics import StepMetrics

@@ -64,7 +64,7 @@ def generate(
     # A plugin's layer that mixes positions itself has no state in the cache: each pass takes all tokens.
     is_cached = not engine.plugin_traits.mixes_positions
     # A plugin's attention may extend the cache itself, and then needs one sequence a pass, in order.
-    packs = is_cached and not ATTENTIONS.plugin_of(model.attention)
+    packs = is_cached and not any(map(ATTENTIONS.plugin_of, model.attention_kinds))
     rows = engine.config.train.micro_batch_size if packs else 1
     outputs: list[list[int]] = [[] for _ in prompts]
     randoms = [np.random.default_rng([sampling.seed, index]) for index in range(len(prompts))]

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from pretrain.arch.model import method_changes
+from pretrain.arch.method import method_changes, model_at_step
 from pretrain.checkpoint.reader import Reader
 from pretrain.checkpoint.source import load_weights, resolve_init_from
 from pretrain.config import Config
-from pretrain.config.origins import Level
+from pretrain.config.origins import Level, flatten
 from pretrain.data.tokenizer import Tokenizer, check_rows, open_tokenizer
 from pretrain.errors import UserError
 
@@ -32,11 +32,13 @@ def starting_config(source: str, reader: Reader, tasks: bool = False) -> Config:
 
 def with_stored_model(config: Config, source: str, reader: Reader) -> Config:
     """`config` is `starting_config` with the user's keys on top, such as the file that trained the model."""
-    sparse = config.model.sparse_attention
-    if sparse.start > 1 or sparse.until:  # a schedule, which says what the checkpoint's step had
-        at_step = config.model.at_step(reader.step).sparse_attention.model_dump()
-        keys = {f"model.sparse_attention.{name}": value for name, value in at_step.items()}
-        config = config.derive({key: keys[key] for key in keys if config.level_of(key) < Level.COMMAND_LINE})
+    # Where the model follows a schedule, the checkpoint's step decides.
+    scheduled = dict(flatten(config.model.model_dump(), "model."))
+    at_step = flatten(model_at_step(config.model, reader.step).model_dump(), "model.")
+    changes = {key: value for key, value in at_step if value != scheduled[key]}
+    config = config.derive(
+        {key: changes[key] for key in changes if config.level_of(key) < Level.COMMAND_LINE}
+    )
     if reader.tokenizer and (config.data.tokenizer or "").startswith("bpe:"):
         config = config.derive({"data.tokenizer": None})  # trained again, it could give other ids
     return resolve_init_from(config.replace({"model.init_from": source}))

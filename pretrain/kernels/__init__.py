@@ -1,66 +1,65 @@
-"""One interface an op. Activations are [tokens, features] unless an op says otherwise.
+"""The ops that models are built of. Activations are [tokens, features] unless an op says otherwise.
 
-reference.py   each op in plain torch, differentiated by autograd: `train.kernels=reference`
-ops/           each op's own gradient formula, in terms of primitives
-primitives.py  the raw forward and backward steps, in plain torch
-backends/      faster versions of some primitives: C++, Triton, and the GPU kernels that torch ships
-choice.py      offers an engine those for its device, and checks each before it is trusted
+ops/         one file an op, with its
+             - reference: plain torch, differentiated by autograd, which `train.kernels=reference` runs;
+             - primitives: the raw forward and backward steps, in plain torch;
+             - op: an autograd function over those primitives;
+             - sample calls of the primitives.
+backends/    faster versions of some primitives: C++, Triton, and the GPU kernels that torch ships
+choice.py    offers an engine those for its device, and checks each on its samples before it is trusted
 """
 
+import importlib
+import pkgutil
+
+from pretrain.kernels import ops
 from pretrain.kernels.blocks import Sparsity
-from pretrain.kernels.choice import choose, configure, has_fast_bf16
-from pretrain.kernels.ops.attention import (
-    attention,
-    attention_backward,
-    attention_forward,
-    document_mask,
-    norm_rope,
-    split_heads,
-)
-from pretrain.kernels.ops.elementwise import (
+from pretrain.kernels.choice import choose, has_fast_bf16
+from pretrain.kernels.ops.activations import gelu, gelu_exact, joined_clamped_glu, joined_geglu, relu2
+from pretrain.kernels.ops.attention import AttentionOptions, attention, document_mask
+from pretrain.kernels.ops.blend import blend
+from pretrain.kernels.ops.decode import decode_weights_
+from pretrain.kernels.ops.dropout import Dropout, dropout_add
+from pretrain.kernels.ops.embedding import embedding
+from pretrain.kernels.ops.gate import sigmoid_gate
+from pretrain.kernels.ops.gated_rows import add_gated_rows
+from pretrain.kernels.ops.grouped_linear import grouped_linear, joined_grouped_linear
+from pretrain.kernels.ops.head import HeadLoss, head_loss
+from pretrain.kernels.ops.linear import joined_linear, linear
+from pretrain.kernels.ops.losses import ChunkLoss, CrossEntropy, TokenLoss, VocabularyShard
+from pretrain.kernels.ops.newton_schulz import newton_schulz_
+from pretrain.kernels.ops.norms import (
     add_layer_norm,
     add_rms_norm,
-    dropout_add,
     fork_layer_norm,
     fork_rms_norm,
-    gelu,
-    gelu_exact,
-    joined_clamped_glu,
-    joined_geglu,
-    joined_swiglu,
     layer_norm,
-    relu2,
     rms_norm,
-    sigmoid_gate,
     split_rms_norm,
-    swiglu,
 )
-from pretrain.kernels.ops.embeddings import add_gated_rows, blend, embedding
-from pretrain.kernels.ops.experts import combine, grouped_linear, joined_grouped_linear, permute
-from pretrain.kernels.ops.head import head_loss
-from pretrain.kernels.ops.linear import joined_linear, linear
-from pretrain.kernels.ops.newton_schulz import newton_schulz_
-from pretrain.kernels.ops.updates import adamw_, apply_update_, muon_momentum_
-from pretrain.kernels.primitives import decode_weights_, sum_of_squares
-from pretrain.kernels.reference import Dropout, HeadLoss, soft_cap
+from pretrain.kernels.ops.rope import norm_rope, split_heads
+from pretrain.kernels.ops.routing import combine, permute
+from pretrain.kernels.ops.soft_cap import soft_cap
+from pretrain.kernels.ops.swiglu import joined_swiglu
+from pretrain.kernels.ops.updates import sum_of_squares
 from pretrain.kernels.transfer import to_device
 
 __all__ = [
+    "AttentionOptions",
+    "ChunkLoss",
+    "CrossEntropy",
     "Dropout",
     "HeadLoss",
     "Sparsity",
-    "adamw_",
+    "TokenLoss",
+    "VocabularyShard",
     "add_gated_rows",
     "add_layer_norm",
     "add_rms_norm",
-    "apply_update_",
     "attention",
-    "attention_backward",
-    "attention_forward",
     "blend",
     "choose",
     "combine",
-    "configure",
     "decode_weights_",
     "document_mask",
     "dropout_add",
@@ -79,7 +78,6 @@ __all__ = [
     "joined_swiglu",
     "layer_norm",
     "linear",
-    "muon_momentum_",
     "newton_schulz_",
     "norm_rope",
     "permute",
@@ -90,6 +88,9 @@ __all__ = [
     "split_heads",
     "split_rms_norm",
     "sum_of_squares",
-    "swiglu",
     "to_device",
 ]
+
+# A backend offers all its kernels, so every primitive must be declared, whether or not it is listed here.
+for _op in pkgutil.iter_modules(ops.__path__):
+    importlib.import_module(f"{ops.__name__}.{_op.name}")

@@ -13,7 +13,7 @@ from typing import Literal
 import torch
 
 from pretrain.kernels.check import disagreement, flags_of
-from pretrain.kernels.registry import Call, Kernel, Kernels, use_outside_engines
+from pretrain.kernels.registry import Call, Kernel, Kernels
 
 log = logging.getLogger("pretrain")  # not the console's, so that this package imports with torch alone
 
@@ -54,11 +54,6 @@ def _resolve_vector_math() -> None:
     for dtype in (torch.float32, torch.float64):
         for name in ("cos", "sin", "exp", "log", "log2", "sqrt", "tanh", "erf"):
             getattr(torch, name)(torch.ones(1, dtype=dtype, device="cpu"))
-
-
-def configure(choice: Choice, device: torch.device, dtype: torch.dtype, deterministic: bool) -> None:
-    """Choose the kernels of the ops that are called outside an engine."""
-    use_outside_engines(choose(choice, device, dtype, deterministic))
 
 
 @functools.cache

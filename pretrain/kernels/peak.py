@@ -11,7 +11,7 @@ import torch
 
 from pretrain.comm.devices import recognise
 from pretrain.kernels.choice import has_fast_bf16
-from pretrain.kernels.primitives import matmul
+from pretrain.kernels.ops.linear import matmul
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """Which kernel runs a primitive: the first of the current choice that takes the call, or else plain torch."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -57,6 +58,8 @@ class Kernels:
     def run(self, name: str, call: Call) -> Any:
         first = call[0][0] if type(call[0]) is list else call[0]
         kind = name, first.dtype, first.is_cuda, *map(type, call)
+        if name in _options_at:
+            kind += tuple(map(type, call[_options_at[name]]))
         if (kernels := self._by_kind.get(kind)) is None:
             serves = first.is_cuda == self._on_gpu and first.dtype != torch.float64
             kernels = self._by_kind[kind] = dict.fromkeys(self.offered.get(name, ()) if serves else ())
@@ -73,8 +76,20 @@ class _Thread(threading.local):
         self.kernels: Kernels | None = None
 
 
-_thread, _outside_engines = _Thread(), Kernels()
+class Backend(dict[str, Kernel]):
+    """A backend's kernels, by the names of the primitives that they replace."""
+
+    def kernel(self, function: K) -> K:
+        """Declare a kernel. It has its primitive's name and arguments."""
+        self[function.__name__] = function
+        return function
+
+
+_thread = _Thread()
+_outside_engines = Kernels()  # plain torch
 PLAIN: dict[str, Kernel] = {}
+TOLERANCES: dict[str, tuple[float, bool]] = {}  # `slack` and `exact_in_fp32`
+_options_at: dict[str, int] = {}  # of the primitives that take a named tuple of options, its place
 _planning_kernels: set[Kernel] = set()
 _REAL = Tensor, nn.Parameter
 _is_compiling, _has_grad = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
@@ -84,11 +99,6 @@ _library = torch.library.Library("pretrain", "DEF")
 
 def current() -> Kernels:
     return _thread.kernels or _outside_engines
-
-
-def use_outside_engines(kernels: Kernels) -> None:
-    global _outside_engines
-    _outside_engines = kernels
 
 
 def plans_each_shape(kernel: K) -> K:
@@ -110,33 +120,78 @@ def op(plain: Kernel) -> Callable[[K], K]:
     return declare
 
 
-def primitive(*mutated: str, fake: Kernel | None = None) -> Callable[[K], K]:
+def no_result(*arguments: object) -> None:
+    """The fake of a primitive that only writes to its arguments."""
+
+
+def flat_arguments(call: Call) -> Call:
+    """With any named tuple of options unpacked, since torch's ops take none."""
+    flat: list[Any] = []
+    for value in call:
+        flat.extend(value if isinstance(value, tuple) else [value])
+    return tuple(flat)
+
+
+def _flat_prototype(plain: Kernel) -> tuple[Kernel, Callable[[Call], Call]]:
+    """A function with the signature of `flat_arguments`, and the inverse of that."""
+    signature = inspect.signature(plain)
+    parameters = list(signature.parameters.values())
+    at = next((at for at, each in enumerate(parameters) if hasattr(each.annotation, "_fields")), None)
+    if at is None:
+        return plain, lambda call: call
+    _options_at[plain.__name__] = at
+    options = parameters[at].annotation
+    fields = inspect.signature(options).parameters.values()
+    end = at + len(fields)
+
+    def prototype() -> None: ...
+
+    flat = [*parameters[:at], *fields, *parameters[at + 1 :]]
+    prototype.__signature__ = signature.replace(parameters=flat)  # type: ignore[attr-defined]
+    return prototype, lambda call: (*call[:at], options(*call[at:end]), *call[end:])
+
+
+def primitive(
+    *mutated: str, fake: Kernel | None = None, slack: float = 1.0, exact_in_fp32: bool = False
+) -> Callable[[K], K]:
     """Declare a primitive by its plain version. `mutated` names the arguments that it writes to.
 
     `fake` gives the results' shapes where the plain version reads values or holds large temporaries.
+    `slack` multiplies the tolerance of a kernel's check. With `exact_in_fp32`, its fp32 results get fp32's
+    tolerance even if some arguments are bf16.
+
+    A backend replaces a primitive by name. It takes the same positional arguments, with any strides and size,
+    0 included; computes in fp32; and returns new contiguous tensors, or NotImplemented to decline a call.
+    `grad_weight` is a contiguous fp32 sum that is added to. Options come last and default to None, so that a
+    model without them neither compiles nor checks them.
     """
 
     def declare(plain: K) -> K:
         name = plain.__name__
+        prototype, packed = _flat_prototype(plain)
 
         def dispatched(*call: Any) -> Any:
             with torch.no_grad():
-                return current().run(name, call)
+                return current().run(name, packed(call))
+
+        def faked(*call: Any) -> Any:
+            return (fake or plain)(*packed(call))
 
         PLAIN[name] = plain
-        _library.define(name + torch.library.infer_schema(plain, mutates_args=mutated))
+        TOLERANCES[name] = slack, exact_in_fp32
+        _library.define(name + torch.library.infer_schema(prototype, mutates_args=mutated))
         _library.impl(name, dispatched, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"pretrain::{name}", fake or plain, lib=_library)
+        torch.library.register_fake(f"pretrain::{name}", faked, lib=_library)
         library_op = getattr(torch.ops.pretrain, name).default
 
         @functools.wraps(plain)
         def run(*call: Any, **named: Any) -> Any:
             # The dispatcher costs host time, but tracers, profilers and fake tensors see nothing else.
             if named or _is_compiling():
-                return library_op(*call, **named)
+                return library_op(*flat_arguments(call), **named)
             first = call[0][0] if type(call[0]) is list else call[0]
             if type(first) not in _REAL or first.is_meta or _has_grad() or _modes() or _is_profiled():
-                return library_op(*call)
+                return library_op(*flat_arguments(call))
             return (_thread.kernels or _outside_engines).run(name, call)
 
         return cast(K, run)

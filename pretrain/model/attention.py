@@ -1,15 +1,15 @@
 """Grouped-query and multi-head latent attention, dense or sparse, with RoPE, windows and document masks."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrain import kernels
+from pretrain.arch.method import methods_in
 from pretrain.model.inputs import Inputs
-from pretrain.model.methods.largest_logits import largest_logits
 from pretrain.model.parts import Parts
 from pretrain.model.residual import Norm
 from pretrain.model.value_embedding import ValueEmbedding
+from pretrain.registry import resolve
 
 Heads = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each [rows, positions, heads, size]
 
@@ -17,21 +17,28 @@ Heads = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each [rows, p
 class Attention(nn.Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        model, spec, self.tp, self.cp = parts.config.model, parts.spec, parts.axes.tp, parts.axes.cp
-        self.head_size, self.eps = model.head_size, model.norm_eps
-        self.heads = len(parts["query"]) // self.head_size
-        self.rotates, self.local_rope = model.has_rope(spec.layer), model.has_local_rope(spec.layer)
-        self.window, self.logit_scale, self.softcap = spec.window, spec.scale, model.attention_softcap
+        model = parts.config.model
+        spec = parts.spec
+        self.tp = parts.axes.tp
+        self.cp = parts.axes.cp
+        self.head_size = model.head_size
+        self.heads = len(parts["query"]) // self.head_size  # on this rank
+        self.eps = model.norm_eps
+        self.rotates = model.has_rope(spec.layer)
+        self.local_rope = model.has_local_rope(spec.layer)
+        self.window = spec.window
+        self.logit_scale = spec.scale
+        self.softcap = model.attention_softcap
         self.key_head_of: list[int] | None = None
-        self.sparsity = kernels.Sparsity(*spec.sparsity) if spec.sparsity else None
+
         self.build_inputs(parts)
-        embeds = model.has_value_embedding(spec.layer)
-        self.value_embedding = ValueEmbedding(parts, self.key_head_of) if embeds else None
+        has_values = model.has_value_embedding(spec.layer)
+        self.value_embedding = ValueEmbedding(parts, self.key_head_of) if has_values else None
         self.sinks = parts["sinks"] if model.attention_sinks else None
         self.output_gate = parts.linear("gate") if model.attention_gate else None
         self.output = parts.linear("output")
-        before = parts.first_row("query") // self.head_size
-        self.other_heads = (before, model.heads - before - self.heads) if parts.config.optim.qk_clip else None
+        observers = [method.attention_observer for method in methods_in(parts.config)]
+        self.observers = nn.ModuleList(resolve(observer)(parts) for observer in observers if observer)
 
     def build_inputs(self, parts: Parts) -> None:
         """What `project` needs."""
@@ -46,16 +53,15 @@ class Attention(nn.Module):
     def attend(self, x: Tensor, inputs: Inputs) -> Tensor:
         """[tokens, this rank's heads × value size]"""
         q, k, v = self.project(x, inputs)
-        v = v if self.value_embedding is None else self.value_embedding(v, x, inputs)
+        if self.value_embedding is not None:
+            v = self.value_embedding(v, x, inputs)
         first = self._first_visible(inputs)
-        if self.other_heads and torch.is_grad_enabled():
-            inputs.extras.statistics["logits"] = F.pad(
-                largest_logits(q, k, first, inputs.real, self.logit_scale), self.other_heads
-            )
-        options = self.logit_scale, self.softcap, self.sinks, None if inputs.dense else self.sparsity
+        for observer in self.observers:
+            observer(q, k, first, inputs)
+        options = kernels.AttentionOptions(self.logit_scale, self.softcap, inputs.sparsity)
 
         def kernel(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None) -> Tensor:
-            return self.cp.attention(q, k, v, first, self.window, *options)
+            return self.cp.attention(q, k, v, first, self.window, options, self.sinks)
 
         if inputs.cache is None:
             out = kernel(q, k, v, first)

@@ -1,13 +1,13 @@
-"""Keys and values of the tokens so far, for generation.
+"""What each layer keeps of the tokens so far, for generation: keys and values, or a recurrent state.
 
 Rows of any lengths end at the same column, so one kernel call serves them all, and a mask hides the columns
 before a row's start. A pass takes its tokens as one long row: each row's new tokens, and then the prompts of
-the rows that are refilled. Only attention takes them apart.
+the rows that are refilled. Only `attend` and `recur` take them apart.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 from pretrain import kernels
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # attention, of q, k, v and `first`
+Recurrence = Callable[[Tensor, Any], tuple[Tensor, Any]]  # (x [tokens, ...], state or None) -> (y, state)
 
 
 class Span(NamedTuple):
@@ -30,6 +31,7 @@ class KeyValueCache:
     def __init__(self) -> None:
         self.length = 0  # the column at which the rows end
         self._layers: dict[object, list[Tensor]] = {}  # keys and values, each [rows, room, heads, size]
+        self._states: dict[int, dict[object, Any]] = {}  # by row and layer, of recurrent layers
         self._sizes: dict[int, int] = {}  # each row's tokens
         self._prompts: dict[int, list[int]] = {}  # by row, those that the next pass takes in
         self._padding: Tensor | None = None  # [rows, 1]: how far each falls short of the longest
@@ -38,6 +40,7 @@ class KeyValueCache:
     def refill(self, row: int, prompt: list[int]) -> None:
         """The row starts anew. Its next tokens follow these."""
         self._sizes[row] = len(prompt)
+        self._states.pop(row, None)
         if prompt:
             self._prompts[row] = prompt
 
@@ -45,6 +48,7 @@ class KeyValueCache:
         """Drop the other rows, and number these from 0."""
         self._sizes = {new: self._sizes[old] for new, old in enumerate(rows)}
         self._prompts = {new: self._prompts[old] for new, old in enumerate(rows) if old in self._prompts}
+        self._states = {new: self._states[old] for new, old in enumerate(rows) if old in self._states}
         for stored in self._layers.values():
             stored[:] = [each[rows] for each in stored]
 
@@ -82,6 +86,20 @@ class KeyValueCache:
         if self._padding is not None:
             first = self._padding.repeat(1, self._new) if first is None else first + self._padding
         return torch.cat([kernel(q, k, v, first).flatten(0, 1)[None], *outputs], 1)
+
+    def recur(self, layer: object, x: Tensor, run: Recurrence) -> Tensor:
+        """A recurrence over a pass's [tokens, ...]. Each row goes on from the state that it reached."""
+        rows = len(self._sizes)
+        new, *prompts = x.split([rows * self._new, *map(len, self._prompts.values())])
+
+        def advance(row: int, tokens: Tensor) -> Tensor:
+            states = self._states.setdefault(row, {})
+            output, states[layer] = run(tokens, states.get(layer))
+            return output
+
+        of_prompts = [advance(row, prompt) for row, prompt in zip(self._prompts, prompts, strict=True)]
+        of_new = [advance(row, tokens) for row, tokens in enumerate(new.chunk(rows))]
+        return torch.cat([*of_new, *of_prompts])
 
     def extend(self, layer: object, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Add the new columns, and return all."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from pretrain.kernels import Sparsity
 from pretrain.model.cache import KeyValueCache
 
 
@@ -41,13 +42,13 @@ class Inputs(NamedTuple):
     token_weight: Tensor  # 1 / scored tokens in the global batch
     sequence_weight: Tensor  # 1 / rows in the global batch
     extras: Extras
-    step: int | None = None  # only in training, and only for a method whose steps vary in shape
-    routing: RoutingLimit | None = None
-    cache: KeyValueCache | None = None
+    fields: dict[str, Tensor] = {}  # in training, more [rows, positions] values: see `Method.batch_fields`
+    flags: dict[str, int] = {}  # the same for a whole step: see `Method.step_flags`
+    routing: RoutingLimit | None = None  # narrows a mixture of experts
+    sparsity: Sparsity | None = None  # makes attention block-sparse
+    cache: KeyValueCache | None = None  # in generation
     local_cos: Tensor | None = None  # for the layers that take `model.local_rope_theta`
     local_sin: Tensor | None = None
-    ahead: Tensor | None = None  # [rows, positions, 2]: the next position's token and target, to train `mtp`
-    dense: bool = False  # before `model.sparse_attention` starts, and after it stops
 
 
 Layer = Callable[[Tensor, Inputs], Tensor]

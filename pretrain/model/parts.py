@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from pretrain.arch.layer import LayerSpec
-from pretrain.arch.methods import methods_of
+from pretrain.arch.method import methods_of
 from pretrain.arch.model import prefix_of
 from pretrain.arch.specs import TensorSpec
 from pretrain.config import Config
@@ -63,14 +63,14 @@ class Parts:
         return Norm(weight, bias, eps, self.specs[self.prefix + name].zero_centered)
 
     def layer(self, spec: LayerSpec) -> nn.Module:
-        """A block's attention or feed-forward layer."""
-        return self.build(spec, prefix_of(spec, methods_of(self.config.model)))
+        """A block's sequence mixer or feed-forward layer."""
+        return self.build(spec.module, spec, prefix_of(spec, methods_of(self.config.model)))
 
-    def build(self, spec: Any, prefix: str, *first: object) -> nn.Module:
-        """The module that a description names."""
-        if spec.module is None:
+    def build(self, module: Any, spec: Any, prefix: str, *first: object) -> nn.Module:
+        """A module that a description names. It gets `first`, and then the parts under `prefix`."""
+        if module is None:
             raise UserError(f"{type(spec).__name__} has no `module`. Set that to its nn.Module.")
-        return resolve(spec.module)(*first, replace(self, spec=spec, prefix=prefix))
+        return resolve(module)(*first, replace(self, spec=spec, prefix=prefix))
 
     def first_row(self, name: str) -> int:
         return self.boxes[self.prefix + name].start[0]

@@ -15,12 +15,12 @@ from pretrain.arch.block import BlockSpec
 from pretrain.arch.model import model_specs, unit_specs
 from pretrain.config import Config
 from pretrain.errors import UserError
-from pretrain.model.cache import KeyValueCache
+from pretrain.model.cache import KeyValueCache, Recurrence
 from pretrain.model.inputs import Extras, Inputs
 from pretrain.model.parts import Parts
 from pretrain.model.whole import plain_inputs
 from pretrain.parallel.axes import Axes
-from pretrain.registry import CHOICES
+from pretrain.registry import choices_of
 from pretrain.sharding.boxes import Box
 
 ROWS = 2
@@ -37,7 +37,7 @@ PLAIN_KEYS = {
 
 
 class PluginTraits(NamedTuple):
-    mixes_positions: bool = False  # outside `Attention.attend`, which alone knows the layout and the KV cache
+    mixes_positions: bool = False  # outside `Attention.attend` and `cache.recur`, which keep a past
 
 
 def check_plugin_layers(config: Config, device: torch.device, dtype: torch.dtype) -> PluginTraits:
@@ -52,21 +52,21 @@ def check_plugin_layers(config: Config, device: torch.device, dtype: torch.dtype
         probe.check_graph()
         probe.check_repeats()
         probe.check_causal()
-        if probe.mixes_positions():
+        cache = _TokenwiseCache()
+        mixes_outside_cache = probe.mixes_positions(cache)
+        if mixes_outside_cache or cache.has_recurrence:
             probe.check_own_mixing()
-            mixes_positions = True
+        mixes_positions |= mixes_outside_cache
     return PluginTraits(mixes_positions)
 
 
 def plugin_choices(config: Config) -> list[str]:
     """The `model.KEY=NAME` that choose a plugin's code."""
-    choices = []
-    for key, registry in CHOICES.items():
-        if key.startswith("model."):
-            name = getattr(config.model, key.removeprefix("model."))
-            if registry.plugin_of(name):
-                choices.append(f"{key}={name}")
-    return choices
+    return [
+        f"{key}={name}"
+        for key, registry, name in choices_of(config)
+        if key.startswith("model.") and registry.plugin_of(name)
+    ]
 
 
 def _distinct_blocks(config: Config) -> list[BlockSpec]:
@@ -75,12 +75,19 @@ def _distinct_blocks(config: Config) -> list[BlockSpec]:
     for spec in unit_specs(config.model):
         if isinstance(spec, BlockSpec):
             tensors = [tensor for layer in (spec, *spec.layers) for tensor in layer.tensors()]
-            first_of_kind.setdefault(tuple((tensor.name, tensor.shape) for tensor in tensors), spec)
+            shapes = tuple((tensor.name, tensor.shape) for tensor in tensors)
+            first_of_kind.setdefault((type(spec.attention), shapes), spec)
     return list(first_of_kind.values())
 
 
 class _TokenwiseCache(KeyValueCache):
     """Takes attention's place, and mixes no positions. Whatever still mixes them is the plugin's own."""
+
+    has_recurrence = False
+
+    def recur(self, layer: object, x: Tensor, run: Recurrence) -> Tensor:
+        self.has_recurrence = True
+        return torch.cat([run(token, None)[0] for token in x.split(1)])
 
     def attend(self, layer: object, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **named: Any) -> Tensor:
         group = q.shape[2] // k.shape[2]
@@ -172,10 +179,10 @@ class _Probe:
                 "targets. Make the layer causal."
             )
 
-    def mixes_positions(self) -> bool:
+    def mixes_positions(self, cache: _TokenwiseCache) -> bool:
         """A layer that works token by token commutes with a shuffle of the positions."""
         order = torch.randperm(self.length, generator=self.generator, device=self.device)
-        inputs = self._inputs(self.tokens)._replace(cache=_TokenwiseCache())
+        inputs = self._inputs(self.tokens)._replace(cache=cache)
         output = self._forward(self.block, self.x, inputs)
         inputs = inputs._replace(tokens=self.tokens[:, order])
         by_position = ("positions", "cos", "sin", "local_cos", "local_sin")
@@ -231,7 +238,7 @@ class _Probe:
     def _build(self) -> nn.Module:
         boxes = {name: Box.whole(self.specs[name].shape) for name in self.weights}
         parts = Parts(self.config, Axes.alone(), self.weights, boxes, self.specs)
-        return parts.build(self.spec, f"layers.{self.spec.layer}.")
+        return parts.build(self.spec.module, self.spec, f"layers.{self.spec.layer}.")
 
     def _run(self, block: nn.Module, x: Tensor, tokens: Tensor) -> Tensor:
         return self._forward(block, x, self._inputs(tokens))

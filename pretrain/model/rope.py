@@ -9,10 +9,10 @@ from pretrain.config.model import ModelConfig, RopeScaling
 from pretrain.errors import UserError
 
 
-def rotation(model: ModelConfig, positions: np.ndarray, length: int | None = None) -> list[np.ndarray]:
+def rotation(model: ModelConfig, positions: np.ndarray, length: int | None = None) -> dict[str, np.ndarray]:
     """Cosines and sines, each [positions, rotary features / 2], in float64, within a sequence of `length`.
 
-    Those of the layers with a window follow, if they have their own.
+    They have their names in `Inputs`: `cos` and `sin`, and `local_…` if the layers with a window differ.
     """
     length = length or len(positions)
     if 0 < model.learned_positions < length:
@@ -20,14 +20,16 @@ def rotation(model: ModelConfig, positions: np.ndarray, length: int | None = Non
             f"A sequence of {length} tokens is longer than model.learned_positions="
             f"{model.learned_positions}. Use a shorter one."
         )
-    kinds = [(model.rope_theta, model.rope_scaling)]
-    kinds += [(model.local_rope_theta, model.local_rope_scaling)] if model.local_rope_theta else []
-    tables = []
-    for theta, scaling in kinds:
+    kinds = {"": (model.rope_theta, model.rope_scaling)}
+    if model.local_rope_theta:
+        kinds["local_"] = (model.local_rope_theta, model.local_rope_scaling)
+    tables = {}
+    for prefix, (theta, scaling) in kinds.items():
         frequencies = theta ** (-2.0 * np.arange(model.rope_size // 2) / model.rope_size)
         slowing, magnitude = _scaled(frequencies, theta, scaling, length) if scaling else (1.0, 1.0)
         angles = np.outer(positions, frequencies * slowing)
-        tables += [magnitude * np.cos(angles), magnitude * np.sin(angles)]
+        tables[f"{prefix}cos"] = magnitude * np.cos(angles)
+        tables[f"{prefix}sin"] = magnitude * np.sin(angles)
     return tables
 
 

@@ -7,25 +7,31 @@ import torch
 from torch import Tensor, nn
 
 from pretrain.arch.block import BlockSpec
+from pretrain.arch.ends import HeadSpec
 from pretrain.arch.layer import LayerSpec
-from pretrain.arch.methods import methods_of
+from pretrain.arch.method import methods_in
 from pretrain.model.inputs import Inputs, Outputs, merged, with_own_extras
-from pretrain.model.methods.smoothing import SmoothingMeter
 from pretrain.model.moe import MixtureOfExperts
 from pretrain.model.parts import Parts
+from pretrain.model.streams import OnStreams, residual_stream
 
 
 def build_unit(parts: Parts, spec: LayerSpec) -> nn.Module:
-    config, prefix = parts.config, f"layers.{spec.layer}."
-    if not isinstance(spec, BlockSpec):
-        return parts.build(spec, "")
-    unit = parts.build(spec, prefix)
-    if config.train.compile:
+    prefix = f"layers.{spec.layer}."
+    is_block = isinstance(spec, BlockSpec)
+    unit = parts.build(spec.module, spec, prefix if is_block else "")
+    if isinstance(spec, HeadSpec):
+        return unit
+    if is_block and parts.config.train.compile:
         _compile(unit)
-    for method in methods_of(config.model):
-        if method.wraps(spec.layer):
-            unit = parts.build(method, f"{prefix}{method.name}.", unit, spec.layer)
-    return SmoothingMeter(unit, parts) if config.log.smoothing else unit
+    for method in methods_in(parts.config):
+        if not method.wraps(spec.layer):
+            continue
+        if method.wrapper:
+            unit = parts.build(method.wrapper, method, f"{prefix}{method.name}.", unit, spec.layer)
+        if method.residual_stream:
+            unit = OnStreams(unit, residual_stream(parts, spec.layer))
+    return unit
 
 
 def _compile(block: nn.Module) -> None:
@@ -51,7 +57,7 @@ def _compile(block: nn.Module) -> None:
         for weight in weights:
             weight.grad = None
         try:
-            return merged(compiled(x, inputs._replace(step=None)), inputs)
+            return merged(compiled(x, inputs._replace(flags={})), inputs)
         finally:
             for weight, total in zip(weights, sums, strict=True):
                 weight.grad = total

@@ -28,7 +28,7 @@ class LanguageModel(nn.Module):
 
     def __init__(self, config: Config, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.config = config = config.replace({"train.compile": False, "log.smoothing": False, "optim": {}})
+        self.config = config = config.replace({"train.compile": False, "log": {}, "optim": {}})
         specs, weights = model_specs(config.model), {}
         for name, spec in specs.items():
             own_dtype = torch.promote_types(dtype, torch.float32) if spec.full_precision else dtype
@@ -63,13 +63,24 @@ class LanguageModel(nn.Module):
 
 def plain_inputs(model: ModelConfig, ids: Tensor, dtype: torch.dtype, spans: Sequence[Span] = ()) -> Inputs:
     """For ids [rows, tokens] that have no targets. By default a row is one whole sequence."""
-    spans, dtype = (
-        spans or [Span(range(ids.shape[1]), ids.shape[1])],
-        torch.promote_types(dtype, torch.float32),
+    spans = spans or [Span(range(ids.shape[1]), ids.shape[1])]
+    dtype = torch.promote_types(dtype, torch.float32)
+    by_span = [rotation(model, np.array(span.positions), span.length) for span in spans]
+    rope_tables = {
+        name: kernels.to_device(np.concatenate([tables[name] for tables in by_span]), ids.device, dtype)
+        for name in by_span[0]
+    }
+    positions = np.concatenate([span.positions for span in spans])
+    one = ids.new_ones((), dtype=dtype)
+    return Inputs(
+        tokens=ids,
+        targets=torch.full_like(ids, -1),
+        real=torch.ones_like(ids, dtype=torch.bool),
+        positions=kernels.to_device(positions, ids.device, torch.int32),
+        document_starts=None,
+        dropout_keys=None,
+        token_weight=one,
+        sequence_weight=one,
+        extras=Extras(),
+        **rope_tables,  # type: ignore[arg-type]
     )
-    tables = zip(*(rotation(model, np.array(span.positions), span.length) for span in spans), strict=True)
-    cos, sin, *local = (kernels.to_device(np.concatenate(each), ids.device, dtype) for each in tables)
-    positions = kernels.to_device(np.concatenate([span.positions for span in spans]), ids.device, torch.int32)
-    real, one = torch.ones_like(ids, dtype=torch.bool), ids.new_ones((), dtype=dtype)
-    inputs = Inputs(ids, torch.full_like(ids, -1), real, positions, cos, sin, None, None, one, one, Extras())
-    return inputs._replace(local_cos=local[0], local_sin=local[1]) if local else inputs

@@ -6,33 +6,20 @@ import torch
 from torch import Tensor
 
 from pretrain import kernels
+from pretrain.arch.method import methods_in
 from pretrain.arch.specs import state_name
 from pretrain.data.length import total_steps
 from pretrain.engine.engine import Engine
 from pretrain.engine.graphs import Capturable, ReplayCheck
 from pretrain.engine.pieces import Piece
 from pretrain.kernels.ops.updates import rates
-from pretrain.optim.methods.cautious import CautiousDecay
-from pretrain.optim.methods.cowclip import CowClip
-from pretrain.optim.methods.hold_zeros import HoldZeros
-from pretrain.optim.methods.hyperball import Hyperball
-from pretrain.optim.methods.normuon import NorMuon
-from pretrain.optim.methods.qk_clip import QkClip
+from pretrain.optim.hooks import OptimizerHooks
 from pretrain.optim.owners import Owners
 from pretrain.optim.peak import momentum_at
 from pretrain.optim.rms import RmsMeter
 from pretrain.optim.rules.base import Rates, ShardState, build_rule
 from pretrain.optim.rules.plugin_check import check_plugin_rule
-from pretrain.registry import RULES
-
-# By config key, in the order in which they act.
-METHODS = {
-    "cowclip": CowClip,
-    "normuon": NorMuon,
-    "cautious": CautiousDecay,
-    "hyperball": Hyperball,
-    "qk_clip": QkClip,
-}
+from pretrain.registry import RULES, resolve
 
 
 class Optimizer:
@@ -44,12 +31,11 @@ class Optimizer:
         }
         check_plugin_rule(config, engine.world.device, engine.dtype, engine.world.size)
         self._owners = Owners(engine, self._rules[name]) if RULES[name].whole_matrices else None
-        self._methods = [
-            method(engine, states) for key, method in METHODS.items() if getattr(config.optim, key)
+        methods = methods_in(config)
+        self._hooks: list[OptimizerHooks] = [
+            resolve(method.optimizer_hooks)(engine, states) for method in methods if method.optimizer_hooks
         ]
-        if config.model.hold_zeros:
-            self._methods.insert(0, HoldZeros(engine, states))
-        if any(method.replaces_decay for method in self._methods):
+        if any(method.replaces_weight_decay for method in methods):
             states = [each._replace(weight_decay=0.0) if each.rule == "muon" else each for each in states]
         self._states = states
         self._total_steps = total_steps(config)
@@ -93,19 +79,19 @@ class Optimizer:
     def _step(self, meter: RmsMeter, rates: Rates) -> None:
         with self._engine.timer.phase("optimizer"):
             meter.before_step()
-            for method in self._methods:
-                method.edit_gradients(rates.clip)
+            for hooks in self._hooks:
+                hooks.edit_gradients(rates.clip)
             for state in self._states:
                 self._rules[state.rule].prepare(state, rates)
             if self._owners:
                 self._owners.run(rates)
-            for method in self._methods:
-                method.edit_updates()
+            for hooks in self._hooks:
+                hooks.edit_updates()
             for state in self._states:
                 with meter.updating(state.shard):
                     self._rules[state.rule].step(state, rates)
-            for method in self._methods:
-                method.edit_weights()
+            for hooks in self._hooks:
+                hooks.edit_weights()
 
     @torch.no_grad()
     def _validate_graph(self) -> None:

@@ -1,7 +1,5 @@
 """Context parallelism: each rank holds two chunks of every sequence (see `sharding.sequence.zigzag`)."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -36,30 +34,37 @@ class ContextParallel:
         v: Tensor,
         first: Tensor | None,
         window: int | None,
-        scale: float | None = None,
-        softcap: float | None = None,
+        options: kernels.AttentionOptions,
         sinks: Tensor | None = None,
-        sparsity: kernels.Sparsity | None = None,
     ) -> Tensor:
         """`first` [batch, queries] is the first position that each query sees, with the window applied."""
 
         def attend(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, sinks: Tensor | None) -> Tensor:
             if self.ring.size == 1:
-                return kernels.attention(q, k, v, first, scale, softcap, sinks, sparsity)
+                return kernels.attention(q, k, v, first, options, sinks)
             missing = k.shape[3] - v.shape[3]
             v = F.pad(v, (0, missing)) if missing > 0 else v  # keys and values travel as one tensor
-            if sparsity is not None:
-                out = attend_to_gathered(self.ring, q, k, v, first, scale, softcap, sinks, sparsity)
+            if options.sparsity is not None:
+                out = attend_to_gathered(self.ring, q, k, v, first, options, sinks)
             elif window is None or first is None or window >= q.shape[1] * self.ring.size:
-                out = RingAttention.apply(q, k, v, first, self.ring.name, scale, softcap, sinks)
+                out = RingAttention.apply(
+                    q, k, v, first, self.ring.name, options.scale, options.softcap, sinks
+                )
             else:
-                out = self._attend_within_window(q, k, v, first, window, scale, softcap, sinks)
+                out = self._attend_within_window(q, k, v, first, window, options, sinks)
             return out[..., :-missing] if missing > 0 else out
 
         return self.by_heads(attend, q, k, v, first, sinks)
 
     def _attend_within_window(
-        self, q: Tensor, k: Tensor, v: Tensor, first: Tensor, window: int, *options: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        first: Tensor,
+        window: int,
+        options: kernels.AttentionOptions,
+        sinks: Tensor | None,
     ) -> Tensor:
         """Fetches only the halo: the keys just before each chunk."""
         rank, size = self.ring.rank, self.ring.size
@@ -88,7 +93,9 @@ class ContextParallel:
             ]
             seen = torch.cat([halos[0], *halo, kv[own]]).movedim(0, 2)
             origin = positions.stop - seen.shape[2]
-            outputs.append(kernels.attention(q[:, own], seen[0], seen[1], first[:, own] - origin, *options))
+            outputs.append(
+                kernels.attention(q[:, own], seen[0], seen[1], first[:, own] - origin, options, sinks)
+            )
         return torch.cat(outputs, dim=1)
 
     def total(self, counts: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """Sparse attention under the ring. A query may choose any earlier block, so each rank gathers all keys."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,7 +10,13 @@ from pretrain.sharding.sequence import zigzag
 
 
 def attend_to_gathered(
-    group: Group, q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, *options: Any
+    group: Group,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    first: Tensor | None,
+    options: kernels.AttentionOptions,
+    sinks: Tensor | None,
 ) -> Tensor:
     """`kernels.attention` for this rank's two chunks. k and v have one shape."""
     kv = torch.stack([k, v]).movedim(2, 0)  # [positions, 2, batch, heads, size]
@@ -22,5 +26,7 @@ def attend_to_gathered(
     for chunk, positions in enumerate(zigzag(keys.shape[1], group.size, group.rank)):
         own, seen = slice(chunk * len(positions), (chunk + 1) * len(positions)), slice(positions.stop)
         own_first = None if first is None else first[:, own]
-        outputs.append(kernels.attention(q[:, own], keys[:, seen], values[:, seen], own_first, *options))
+        outputs.append(
+            kernels.attention(q[:, own], keys[:, seen], values[:, seen], own_first, options, sinks)
+        )
     return torch.cat(outputs, dim=1)

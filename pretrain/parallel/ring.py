@@ -7,10 +7,16 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from pretrain import kernels
 from pretrain.comm.group import Group, Pending
-from pretrain.kernels.ops.attention import add_sinks, sink_gradient
-from pretrain.kernels.ops.gradients import bucket_of
+from pretrain.kernels.gradients import bucket_of
+from pretrain.kernels.ops.attention import (
+    KernelOptions,
+    add_sinks,
+    attention_backward,
+    attention_forward,
+    check_shapes,
+    sink_gradient,
+)
 from pretrain.sharding.sequence import zigzag
 
 
@@ -72,7 +78,7 @@ def _forward(
     for visitor, kv in _visitors(k, v, group):
         for queries, keys, own_first, offset in _chunk_pairs(q.shape[1], first, group, visitor):
             seen = q[:, queries], kv[0, :, keys], kv[1, :, keys]
-            part, part_lse = kernels.attention_forward(*seen, own_first, offset, scale, softcap)
+            part, part_lse = attention_forward(*seen, own_first, KernelOptions(offset, scale, softcap))
             merged = torch.logaddexp(lse[..., queries], part_lse)
             weight = (part_lse - merged).exp().mT.unsqueeze(-1)  # [batch, queries, heads, 1]
             out[:, queries].lerp_(part.to(out.dtype), weight)
@@ -104,8 +110,8 @@ def _backward(
         grad_kv = torch.zeros_like(so_far)
         for queries, keys, own_first, offset in _chunk_pairs(q.shape[1], first, group, visitor):
             seen = grad[:, queries], q[:, queries], kv[0, :, keys], kv[1, :, keys], out[:, queries]
-            part_q, part_k, part_v = kernels.attention_backward(
-                *seen, lse[..., queries], own_first, offset, scale, softcap
+            part_q, part_k, part_v = attention_backward(
+                *seen, lse[..., queries], own_first, KernelOptions(offset, scale, softcap)
             )
             grad_q[:, queries] += part_q
             grad_kv[0, :, keys] += part_k
@@ -134,6 +140,7 @@ class RingAttention(Function):
         softcap: float | None,
         sinks: Tensor | None,
     ) -> Tensor:
+        check_shapes(q, k, v, first)
         out, lse = _forward(q, k, v, first, group_name, scale, softcap)
         out, lse = add_sinks(out, lse, sinks)  # once, after every block is merged
         ctx.save_for_backward(q, k, v, out, lse, first, sinks)

@@ -56,11 +56,6 @@ class TensorParallel:
             return project(_LinearScatter(linear, *self._route), x, [weight])
         return self.reduce(kernels.joined_linear(x, [weight], (), linear))
 
-    def columns(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> list[Tensor]:
-        """`column_linear`, with each weight's output apart."""
-        outputs = self.column_linear(x, weights, biases).split([len(weight) for weight in weights], -1)
-        return [output.contiguous() for output in outputs]
-
 
 # The collectives as ops, which a compiled block can hold. Each one's backward is its adjoint.
 

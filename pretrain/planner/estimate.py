@@ -11,7 +11,8 @@ from collections.abc import Iterable
 
 from pretrain.arch.block import BlockSpec
 from pretrain.arch.layer import LayerSpec, RankSizes
-from pretrain.arch.methods import methods_of
+from pretrain.arch.method import methods_in, methods_of, stream_count
+from pretrain.arch.mixer import ContextCost, ContextSizes
 from pretrain.config import Config
 from pretrain.data.length import global_batch, sequence_length
 from pretrain.planner.communicators import communicator_bytes, communicators
@@ -47,9 +48,7 @@ def _saved(kind: UnitKind, sizes: RankSizes, recompute: str) -> float:
 def _saved_in_fp8(kind: UnitKind, sizes: RankSizes, layer: LayerSpec) -> float:
     """An fp8 product keeps a byte of each input in place of two. Attention still keeps its own output."""
     change = 0.0
-    for spec in {
-        each.joined or each.name: each for each in kind.in_fp8 if f".{layer.name}." in each.name
-    }.values():
+    for spec in {each.joined or each.name: each for each in kind.in_fp8 if each.layer == layer.name}.values():
         if spec.axes[-1] in ("dim", "latent"):
             change -= 0 if sizes.splits_tokens else spec.shape[-1]  # a gathered input is kept as it came
         else:
@@ -108,6 +107,16 @@ class Estimate:
         self.splits_tokens = mesh.tp > 1 and config.parallel.sequence
         self.residual = model.dim / (mesh.tp if self.splits_tokens else 1)  # elements for each token
         self.sizes = RankSizes(mesh.tp, self.splits_tokens, self.residual, self.itemsize, self.sum_itemsize)
+        self.streams = stream_count(model)
+        self.context = ContextSizes(
+            tp=mesh.tp,
+            ulysses=self.ulysses,
+            ring=mesh.cp // self.ulysses,
+            positions=self.positions,
+            forward_passes=2 if train.recompute == "full" else 1,
+            itemsize=self.itemsize,
+            sum_itemsize=self.sum_itemsize,
+        )
 
     def memory(self, pp_rank: int = 0) -> dict[str, int]:
         """Bytes by kind. Their sum is the peak: `buffers` is whatever else is alive at that moment."""
@@ -134,7 +143,10 @@ class Estimate:
         kinds = {"weights": weights, "gradients": gradients, "optimizer": state, "activations": activations}
         kinds |= {"buffers": buffers, "communicators": 0}
         if self.device == "cuda":
-            sums_over_cp = bool(self.config.model.moe.experts or self.config.log.smoothing)
+            sums_over_cp = self.mesh.cp > 1 and (
+                self.config.model.moe.experts > 0
+                or any(method.reduces_over_sequences for method in methods_in(self.config))
+            )
             groups = communicators(self.mesh, rank, self.ulysses, sums_over_cp)
             kinds["communicators"] = communicator_bytes(groups)
         return {kind: round(size) for kind, size in kinds.items()}
@@ -155,26 +167,26 @@ class Estimate:
         return kind.spec.feed_forward.width / self.mesh.tp if isinstance(kind.spec, BlockSpec) else 0
 
     def _kept(self, kind: UnitKind, recompute: str) -> float:
-        """The ring also keeps narrow values' padding, and what sparse attention gathered."""
-        spec, saved = kind.spec, _saved(kind, self.sizes, recompute)
-        ring = self.mesh.cp // self.ulysses
-        if ring == 1 or not isinstance(spec, BlockSpec) or recompute == "full":
-            return saved
-        narrow = spec.attention.value_size / spec.model.head_size
-        copies = (2 - narrow) * (narrow < 1) + 2 * (ring - 1) * bool(spec.attention.sparsity)
-        return saved + copies * spec.attention.key_size(self.mesh.tp) * self.itemsize
+        """Bytes for each token that a unit keeps for backward."""
+        saved = _saved(kind, self.sizes, recompute)
+        return saved if recompute == "full" else saved + self._context_cost(kind).ring_saved
+
+    def _context_cost(self, kind: UnitKind) -> ContextCost:
+        if self.mesh.cp == 1 or not isinstance(kind.spec, BlockSpec):
+            return ContextCost()
+        return kind.spec.attention.context_cost(self.context)
 
     def _activations(self, rank: Footprint, at_head: bool = False) -> float:
         """At their peak, or the most that the head's forward pass meets."""
         pp, count, recompute = self.mesh.pp, self.micro_batches, self.config.train.recompute
-        output = self.config.model.streams * self.residual * self.itemsize if pp > 1 else 0
+        output = self.streams * self.residual * self.itemsize if pp > 1 else 0
         sizes = [
             output + sum(self._kept(kind, recompute) * n for kind, n in stage.items())
             for stage in rank.stages
         ]
         if self.ulysses > 1 and recompute != "full":
             for index, stage in enumerate(rank.stages):
-                sizes[index] += sum(self._traded(kind)[2] * n for kind, n in stage.items())
+                sizes[index] += sum(self._context_cost(kind).ulysses_saved * n for kind, n in stage.items())
         if self.schedule != "1f1b":
             sizes += [sum(deferred_bytes(kind, self.sizes) * n for kind, n in s.items()) for s in rank.stages]
             # The work space already has the operands of the block that backward is in.
@@ -207,7 +219,7 @@ class Estimate:
         model, recompute, tokens = self.config.model, self.config.train.recompute, self.tokens
         ends = {kind.name: kind.buckets for kind in rank.units if kind.name in ("embedding", "head")}
         stream = tokens * self.residual * self.itemsize
-        p2p = 4 * model.streams * stream if self.mesh.pp > 1 else 0
+        p2p = 4 * self.streams * stream if self.mesh.pp > 1 else 0
         needs = []
         if "head" in ends:
             vocabulary = math.ceil(model.vocabulary / self.mesh.tp)
@@ -252,11 +264,12 @@ class Estimate:
             if isinstance(kind.spec, BlockSpec)
         )
         all_to_alls = 4 if self.config.train.recompute == "none" else 6
-        between = self.config.model.streams * self.residual
+        between = self.streams * self.residual
         sizes = {
             "dp": sum(count * self._bucket_bytes(bucket, rank) for bucket, count in rank.buckets.items()),
             "tp": self.tp_collectives(rank) * stream * (1 - 1 / mesh.tp),
-            "cp": sum(count * self._ring_bytes(kind) for kind, count in rank.units.items()) * tokens
+            "cp": sum(count * self._context_cost(kind).ring_sent for kind, count in rank.units.items())
+            * tokens
             + self.ulysses_bytes(rank),
             "pp": (2 * len(rank.stages) - ends) * tokens * between * self.itemsize,
             "ep": all_to_alls * copies * stream * (1 - 1 / mesh.ep),
@@ -286,35 +299,11 @@ class Estimate:
                 total += count * (once + again * recomputed)
         return total
 
-    def _traded(self, kind: UnitKind) -> tuple[int, float, float]:
-        """Under Ulysses: the copies of each KV head, and for each token the bytes traded and also saved."""
-        if self.ulysses == 1 or not isinstance(kind.spec, BlockSpec):
-            return 1, 0, 0
-        model, attention = self.config.model, kind.spec.attention
-        heads, key_heads = model.heads // self.mesh.tp, attention.key_size(self.mesh.tp) // model.head_size
-        copies = self.ulysses // math.gcd(self.ulysses, key_heads)
-        both = model.head_size + attention.value_size
-        saved = heads * attention.value_size + (copies - 1) * key_heads * both
-        return copies, (heads + copies * key_heads) * both * self.itemsize, saved * self.itemsize
-
     def ulysses_bytes(self, rank: Footprint) -> float:
         """Sent in a step."""
         if self.ulysses == 1:
             return 0
         tokens = max(self.rows, self.micro_batches) * self.positions
         passes = 3 if self.config.train.recompute == "full" else 2
-        each = sum(count * self._traded(kind)[1] for kind, count in rank.units.items())
+        each = sum(count * self._context_cost(kind).ulysses_traded for kind, count in rank.units.items())
         return each * tokens * passes * (1 - 1 / self.ulysses)
-
-    def _ring_bytes(self, kind: UnitKind) -> float:
-        """For each token."""
-        cp, forwards = self.mesh.cp // self.ulysses, 2 if self.config.train.recompute == "full" else 1
-        if cp == 1 or not isinstance(kind.spec, BlockSpec):
-            return 0
-        window, keys = kind.spec.attention.window, kind.spec.attention.key_size(self.mesh.tp)
-        keys, positions = keys * self._traded(kind)[0], self.positions * self.ulysses
-        if window and window < cp * positions:  # only a halo before each of two chunks
-            halos = (1 - 1 / cp) * min(2 * (window - 1) / positions, cp)
-            return halos * 2 * keys * self.itemsize * (forwards + 1)
-        gradients = 0 if kind.spec.attention.sparsity else cp * self.sum_itemsize  # they follow the ring
-        return 2 * keys * ((forwards + 1) * (cp - 1) * self.itemsize + gradients)

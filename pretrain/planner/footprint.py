@@ -11,7 +11,7 @@ from pretrain.arch.fp8 import fp8_specs
 from pretrain.arch.layer import LayerSpec
 from pretrain.arch.model import model_specs, unit_flops, unit_specs
 from pretrain.arch.specs import TensorSpec
-from pretrain.arch.state import matrix_slots
+from pretrain.arch.state import matrix_slots, sharded_slots
 from pretrain.config import Config
 from pretrain.errors import UserError
 from pretrain.sharding.mesh import Mesh
@@ -148,7 +148,9 @@ def _footprint(pp_rank: int, stages: list[Counter[UnitKind]]) -> Footprint:
 def _size(plan: Plan, bucket: BucketPlan, in_fp8: Collection[str]) -> BucketSize:
     mesh, split, config = plan.mesh, bucket.split, plan.config
     cuts, shards = plan.cuts(bucket, 0), plan.shard_count(bucket)
-    slots = sum(len(spec.slots(config)) * cuts.boxes[spec.name].size for spec in bucket.specs) / shards
+    slots = (
+        sum(len(sharded_slots(spec, config)) * cuts.boxes[spec.name].size for spec in bucket.specs) / shards
+    )
     matrices, scattered = [], 0
     for spec in bucket.specs:
         if plan.has_owner(spec):

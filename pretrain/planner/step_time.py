@@ -92,10 +92,8 @@ class StepTime:
         if isinstance(kind.spec, BlockSpec):
             again = {"none": 0, "selective": 6 * model.dim * estimate.hidden(kind), "full": flops / 3}
             seq_len = max(estimate.config.data.seq_lens)
-            seen = kind.spec.attention.keys_seen(seq_len) / seq_len
-            flops += (
-                again[estimate.config.train.recompute] - self._score_flops(kind) * HIDDEN_BY_CAUSALITY * seen
-            )
+            skipped = HIDDEN_BY_CAUSALITY * kind.spec.attention.causal_flops(seq_len) / self.mesh.tp
+            flops += again[estimate.config.train.recompute] - skipped
             passed += 8 * (estimate.hidden(kind) + kind.spec.feed_forward.routed_copies * model.dim)
         if (
             kind.in_fp8 and estimate.device == "cuda"
@@ -115,7 +113,7 @@ class StepTime:
         """Attention's own, for each token on this rank."""
         if not isinstance(kind.spec, BlockSpec):
             return 0
-        return kind.spec.attention.score_flops(max(self.estimate.config.data.seq_lens)) / self.mesh.tp
+        return kind.spec.attention.mixing_flops(max(self.estimate.config.data.seq_lens)) / self.mesh.tp
 
     def _muon_seconds(self, rank: Footprint) -> float:
         """All wait for the busiest link: an owner's on the way there, and its or a primary's back."""

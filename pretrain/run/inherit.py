@@ -6,6 +6,7 @@ It reads no data and trains no tokenizer, so `--cfg job` can print its result.
 from pathlib import Path
 from typing import NamedTuple
 
+from pretrain.arch.method import model_at_step
 from pretrain.arch.traits import value_of
 from pretrain.checkpoint.catalog import find_checkpoint, first_to_resume, newest_first
 from pretrain.checkpoint.manifest import Manifest, read_complete, read_manifest, tokenizer_dir
@@ -105,7 +106,7 @@ def _from_parent(config: Config, source: str) -> Inherited:
         raise UserError(f"checkpoint.load: {error}") from None
     manifest = read_manifest(path)
     parent, reset = manifest.config, config.checkpoint.reset
-    trained = parent.model.at_step(manifest.step)
+    trained = model_at_step(parent.model, manifest.step)
     _refuse_two_sources(config, parent)
 
     config = _with_model_of(config, trained if "progress" in reset else parent.model, "checkpoint.load")

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from pretrain.arch.method import model_at_step
 from pretrain.checkpoint.manifest import MANIFEST, Manifest
 from pretrain.checkpoint.source import fetch_weights, say_if_not_exportable
 from pretrain.comm.environment import launched_rank
@@ -115,7 +116,7 @@ def prepare(config: Config, world_size: int, ask: AskForHelp | None = None) -> J
         warn_of_new_epochs(earlier.cursors_after(progress), cursors, found.config)
         origin = Origin(origin.step, cursors)
     log.info("%s", corpus.describe(found.config, found.total_steps, origin))
-    say_if_not_exportable(found.config.model.at_step(found.total_steps))
+    say_if_not_exportable(model_at_step(found.config.model, found.total_steps))
     found.warn()
     return Job(found.config, found.tokenizer, corpus, found.start, total_steps=found.total_steps)
 

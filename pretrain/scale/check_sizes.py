@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pretrain.arch.model import method_changes
+from pretrain.arch.method import method_changes
 from pretrain.config import Config
 from pretrain.config.model import ModelConfig, nearest_divisor
 from pretrain.errors import UserError

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from pretrain.arch.methods import methods_of
+from pretrain.arch.method import methods_in
 from pretrain.config import Config
 from pretrain.config.model import divisors
 from pretrain.errors import UserError
@@ -45,11 +45,9 @@ def layout_problem(config: Config, world_size: int) -> str | None:
             f"parallel.pp_schedule={parallel.pp_schedule} splits backward, which train.compile makes one "
             "graph. Use train.compile=false or parallel.pp_schedule=1f1b."
         )
-    for method in methods_of(model) if pp > 1 else []:
-        if problem := method.pipeline_problem(pp):
+    for method in methods_in(config):
+        if problem := method.layout_problem(config):
             return problem
-    if cp > 1 and config.optim.qk_clip:
-        return f"optim.qk_clip needs a query's logits on one rank, and parallel.cp={cp} splits them."
     if ep > 1 and not model.moe.experts:
         return f"parallel.ep={ep} splits experts, and model.moe.experts is 0."
     if model.moe.experts % ep or dp % ep:

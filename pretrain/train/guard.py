@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pretrain.arch.method import model_at_step
 from pretrain.config.changes import changes, covers
 from pretrain.config.run import GuardConfig
 from pretrain.engine.metrics import HostState, StepResult
@@ -45,8 +46,7 @@ def is_planned_change(run: Run, step: int) -> bool:
     starts = [stage.start for stage in config.data.stages]
     if config.model.dropout:
         starts.append(config.model.dropout_start)
-    sparse = config.model.sparse_attention
-    if sparse.is_on_at(step) != sparse.is_on_at(step - 1):
+    if model_at_step(config.model, step) != model_at_step(config.model, step - 1):
         return True
     if step in starts or step - 1 == config.train.objective.until:
         return True

@@ -261,7 +261,7 @@ class Run:
         self._zero_optimizer()
         # Upcycling keeps the seeded routers and shared experts.
         self.engine.initialize(
-            lambda spec: start.kind == "fresh" or (".moe." in spec.name and "expert" not in spec.axes)
+            lambda spec: start.kind == "fresh" or (spec.layer == "moe" and "expert" not in spec.axes)
         )
         history = recorded or History([self._segment(1, "start", None)])
         if start.kind == "init_from":

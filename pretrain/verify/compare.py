@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from pretrain.arch.model import method_changes
+from pretrain.arch.method import block_count, method_changes
 from pretrain.comm.strict import CollectiveChecker
 from pretrain.comm.world import World
 from pretrain.config import Config
@@ -72,7 +72,7 @@ class _Trainee:
     def __init__(self, config: Config, world: World) -> None:
         self.config, self.engine = config, Engine(config, world)
         if config.parallel.place_experts:  # by made-up loads
-            layers, experts = range(config.model.layers + config.model.mtp), range(config.model.moe.experts)
+            layers, experts = range(block_count(config.model)), range(config.model.moe.experts)
             self.engine.placement.place({str(at): [each * each for each in experts] for at in layers})
         self.optimizer = Optimizer(self.engine)
         self.engine.initialize()

@@ -5,9 +5,11 @@ from typing import Any
 
 from pretrain.arch.fp8 import suits_fp8
 from pretrain.arch.layer import smaller
-from pretrain.arch.model import method_changes, unit_specs
+from pretrain.arch.method import method_changes
+from pretrain.arch.model import unit_specs
 from pretrain.arch.traits import value_of
 from pretrain.config import Config
+from pretrain.config.section import as_list
 from pretrain.data.length import global_batch
 from pretrain.sharding.mesh import Mesh
 from pretrain.sharding.pipeline import stage_count
@@ -30,6 +32,7 @@ def shrink(config: Config, world_size: int) -> Config:
     seq_len = smaller(config.data.seq_len, 32, padded_length(1, config, mesh))
     windows = model.window if isinstance(model.window, list) else [model.window]
     pattern = max(len(windows), model.nope_every, model.moe.every, model.value_embeddings_every, 2)
+    pattern = max(pattern, len(as_list(model.attention)))
     dense = min(model.moe.dense_layers, model.moe.every) if model.moe.experts else 0
     layers = smaller(model.layers, dense + pattern, stage_count(config))
     changes: dict[str, Any] = {
@@ -71,7 +74,7 @@ def _as_fit_for_fp8(config: Config, small: dict[str, Any]) -> dict[str, int]:
         sizes = range(small.get(key, original), original + 1)
         return next(size for size in sizes if fit(size) == fit(original) and (original - size) % step == 0)
 
-    if model.attention == "mla":  # too many of its widths bear on one another
+    if "mla" in model.attention_kinds:  # too many of its widths bear on one another
         return {
             key: value_of(model, key.removeprefix("model.")) for key in small if key.startswith(_MLA_WIDTHS)
         }

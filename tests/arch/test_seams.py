@@ -13,6 +13,7 @@ from pretrain.comm.world import World
 from pretrain.config.model import ModelConfig
 from pretrain.engine.engine import Engine
 from pretrain.errors import UserError
+from pretrain.kernels.ops.attention import KernelOptions, attention_forward
 from pretrain.model.whole import LanguageModel
 from pretrain.optim.optimizer import Optimizer
 from pretrain.optim.schedules import learning_rate
@@ -199,7 +200,7 @@ def test_values_narrower_than_queries_are_right():
         with kernels.choose(choice, CPU, torch.float32, False).in_use():
             out = kernels.attention(q, k, v, None)
             with torch.no_grad():
-                torch.testing.assert_close(kernels.attention_forward(q, k, v, None, 0)[0], out)
+                torch.testing.assert_close(attention_forward(q, k, v, None, KernelOptions(0))[0], out)
             return out, torch.autograd.grad(out.square().sum(), (q, k, v))
 
     torch.testing.assert_close(outcome("auto"), outcome("reference"))
@@ -213,7 +214,7 @@ def test_a_description_that_is_unclear_is_refused_by_name():
     with pytest.raises(UserError, match="swiglu is already an activation"):
         pretrain.register_activation("swiglu")(cube)
     pretrain.register_attention("odd")(dict)
-    with pytest.raises(UserError, match=r"model\.attention=odd must derive from pretrain\.AttentionSpec"):
+    with pytest.raises(UserError, match=r"model\.attention=odd must derive from pretrain\.MixerSpec"):
         model_specs(small_config(**{"model.attention": "odd"}).model)
     with pytest.raises(UserError, match=r"optim\.name=balance cannot train a matrix"):
         small_config(**{"optim.name": "balance"})

@@ -14,7 +14,8 @@ from pretrain.comm.world import World
 from pretrain.data.length import global_batch
 from pretrain.engine import graphs
 from pretrain.engine.engine import Engine
-from pretrain.kernels import primitives
+from pretrain.kernels.ops import updates
+from pretrain.kernels.ops.updates import adamw_, apply_update_
 from pretrain.model import ends
 from pretrain.optim import optimizer as optimizers
 from tests.support import replay
@@ -103,7 +104,7 @@ def test_each_layout_replays_exactly(name):
 
 
 def test_a_rate_that_is_baked_in_shows(alone, monkeypatch):
-    step, update = optimizers.Optimizer.step, primitives.apply_update_
+    step, update = optimizers.Optimizer.step, apply_update_
     lr = []
 
     def noting(optimizer, rate, *arguments):
@@ -114,7 +115,7 @@ def test_a_rate_that_is_baked_in_shows(alone, monkeypatch):
         update(master, direction, torch.ones_like(rates), lr_scale * lr[0], *others)
 
     monkeypatch.setattr(optimizers.Optimizer, "step", noting)
-    monkeypatch.setattr(primitives, "apply_update_", baked)
+    monkeypatch.setattr(updates, "apply_update_", baked)
     assert not replays_exactly(alone, {})
 
 
@@ -193,12 +194,12 @@ def test_a_graph_that_does_nothing_fails_its_check(alone, monkeypatch):
 
 
 def test_an_update_that_replays_wrongly_runs_eagerly_and_the_passes_keep_their_graph(alone, monkeypatch):
-    update = primitives.adamw_
+    update = adamw_
 
     def wrong(*call):
         update(*call[:5], call[5] * (2 if torch._C._len_torch_dispatch_stack() else 1), *call[6:])
 
-    monkeypatch.setattr(primitives, "adamw_", wrong)
+    monkeypatch.setattr(updates, "adamw_", wrong)
     (eager, _, _), (found, messages, replaying) = (train(alone, {}, graph) for graph in (False, "auto"))
     assert eager == found and replaying
     assert messages == [

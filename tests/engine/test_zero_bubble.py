@@ -7,7 +7,7 @@ import pytest
 
 from pretrain.engine.engine import Engine
 from pretrain.engine.runner import Runner
-from pretrain.kernels.ops.experts import GroupedLinear
+from pretrain.kernels.ops.grouped_linear import GroupedLinear
 from pretrain.kernels.ops.linear import Linear
 from pretrain.sharding.checks import layout_problem
 from tests.engine.test_graphs import EXPERTS, replays_exactly

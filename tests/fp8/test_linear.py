@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from pretrain import kernels
-from pretrain.kernels import fp8
 from pretrain.kernels.backends import vendor
+from pretrain.kernels.ops import fp8
 from pretrain.kernels.ops.fp8 import Fp8Linear, swiglu_between
 from pretrain.kernels.registry import Kernels
 

@@ -11,7 +11,8 @@ from pretrain.engine.engine import Engine
 from pretrain.engine.fp8 import check_device
 from pretrain.errors import UserError
 from pretrain.evaluate.saved import starting_config
-from pretrain.kernels import fp8, peak
+from pretrain.kernels import peak
+from pretrain.kernels.ops import fp8
 from pretrain.planner.estimate import Estimate
 from pretrain.verify.compare import verify
 from pretrain.verify.shrink import shrink

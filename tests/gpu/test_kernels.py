@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pretrain.doctor.kernels import sample_faults
-from pretrain.kernels import reference
+from pretrain.kernels.ops.swiglu import plain_joined_swiglu
 from tests.gpu import check
 
 BARE = """
@@ -39,7 +39,7 @@ def test_the_check_reports_a_wrong_kernel_and_one_that_raises(capsys):
     def faults(kernel):
         return lambda: sample_faults("swiglu_forward", kernel, torch.device("cpu"), torch.float32)
 
-    sound = "sound", faults(reference.joined_swiglu)
+    sound = "sound", faults(plain_joined_swiglu)
     assert check.report([sound]) == 0
     assert (
         check.report(

@@ -5,6 +5,5 @@ from pretrain.kernels import registry
 
 @pytest.fixture(autouse=True)
 def _restore_kernels():
-    before = registry.current()
     yield
-    registry.use_outside_engines(before)
+    registry._thread.kernels = None

@@ -7,10 +7,13 @@ import torch
 from pretrain import kernels
 from pretrain.comm.world import World
 from pretrain.engine.engine import Engine
-from pretrain.kernels import check, primitives
+from pretrain.kernels import check
 from pretrain.kernels import choice as backend
+from pretrain.kernels.ops.losses import logit_statistics
+from pretrain.kernels.ops.swiglu import swiglu_forward
 from pretrain.kernels.registry import PLAIN, Kernels, current
 from tests.support.configs import random_batch, small_config
+from tests.support.kernels import use_kernels
 
 CPU = torch.device("cpu")
 
@@ -44,7 +47,7 @@ def test_a_failing_kernel_is_replaced_with_a_warning_when_it_is_first_needed(war
         "swiglu_forward": [slightly_wrong("swiglu_forward")],
         "swiglu_backward": [lambda *call: 1 / 0],
         "rms_norm_forward": [lambda x, *rest: torch.full_like(x, torch.nan)],
-        "permute": [lambda *call: 1 / 0],  # never used, and so never checked
+        "permute_forward": [lambda *call: 1 / 0],  # never used, and so never checked
     }
     chosen = Kernels(True, CPU, False, offered, backend.Checker(CPU, torch.float32, True, None).is_valid)
     x, weight = torch.randn(3, 4, requires_grad=True), torch.ones(2)
@@ -70,9 +73,9 @@ def test_a_pass_is_remembered_for_the_same_conditions_and_a_failure_is_not(warni
     def checks(kernel, call, *conditions):
         spy = mock.Mock(side_effect=kernel, __module__=kernel.__module__)
         checker = backend.Checker(CPU, torch.float32, True, backend.verdict_folder(*conditions))
-        return checker.is_valid("dropout_add", spy, call), spy.call_count
+        return checker.is_valid("dropout_add_forward", spy, call), spy.call_count
 
-    right, wrong = PLAIN["dropout_add"], slightly_wrong("dropout_add")
+    right, wrong = PLAIN["dropout_add_forward"], slightly_wrong("dropout_add_forward")
     assert checks(right, (x, x, 0.1, x), "H100") == (True, 1)  # only the sample with these arguments
     assert "checking dropout_add" in warnings.messages[0]
     assert checks(right, (x, x, 0.1, x), "H100") == (True, 0)
@@ -86,9 +89,9 @@ def test_an_option_is_checked_only_when_a_model_gives_it(warnings):
 
     checker, call = backend.Checker(CPU, torch.float32, True, None), (torch.randn(3, 5), torch.arange(3))
     with Kernels(True, CPU, False, {"logit_statistics": [ignores_the_cap]}, checker.is_valid).in_use():
-        primitives.logit_statistics(*call, None)
+        logit_statistics(*call, None)
         assert not warnings.messages
-        capped = primitives.logit_statistics(*call, 0.5)
+        capped = logit_statistics(*call, 0.5)
     assert "failed its check" in warnings.messages[0] and capped[0].max() <= 0.5
 
 
@@ -96,14 +99,14 @@ def test_a_declined_call_goes_to_the_next_kernel_and_float64_to_plain_torch():
     offered = {"swiglu_forward": [lambda *call: NotImplemented, lambda joined: joined[:, :1] + 7]}
     zeros = torch.zeros(1, 2)
     with Kernels(True, CPU, False, offered).in_use():
-        assert primitives.swiglu_forward(zeros) == 7
-        assert primitives.swiglu_forward(zeros.double()) == 0
-    assert primitives.swiglu_forward(zeros) == 0
+        assert swiglu_forward(zeros) == 7
+        assert swiglu_forward(zeros.double()) == 0
+    assert swiglu_forward(zeros) == 0
 
 
 def test_reference_installs_no_kernel():
-    kernels.configure("auto", CPU, torch.float32, False)
-    kernels.configure("reference", CPU, torch.float32, False)
+    use_kernels("auto", torch.float32)
+    use_kernels("reference", torch.float32)
     assert not current().offered and not current().tuned
 
 

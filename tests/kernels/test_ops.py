@@ -12,9 +12,17 @@ from torch.utils.checkpoint import checkpoint
 from pretrain import kernels
 from pretrain.comm.group import Group
 from pretrain.kernels.ops import head
-from pretrain.kernels.reference import accumulation_dtype, dropout_mask
+from pretrain.kernels.ops.attention import (
+    AttentionOptions,
+    KernelOptions,
+    attention_backward,
+    attention_forward,
+)
+from pretrain.kernels.ops.dropout import dropout_mask
+from pretrain.kernels.precision import accumulation_dtype
 from pretrain.parallel.context import ContextParallel
 from pretrain.sharding.sequence import zigzag
+from tests.support.kernels import use_kernels
 from tests.support.ranks import run_ranks
 
 CPU = torch.device("cpu")
@@ -74,7 +82,12 @@ def attend(q, k, v, first=None, scale=None, cap=None, sinks=None):
 def fused_loss(x, weight, z_loss, start=0, group=None, cap=None):
     scale = torch.tensor(0.25, dtype=accumulation_dtype(x.dtype), device=x.device)
     return kernels.head_loss(
-        x, weight, TARGETS.to(x.device), scale, z_loss, start, group or Group(), softcap=cap
+        x,
+        weight,
+        TARGETS.to(x.device),
+        scale,
+        kernels.CrossEntropy(z_loss, cap),
+        kernels.VocabularyShard(group or Group(), len(weight), start),
     )
 
 
@@ -154,7 +167,12 @@ def cases(device=CPU):
             [heads],
             [(22,)],
         ),
-        "swiglu": (kernels.swiglu, lambda gate, up: gate * gate.sigmoid() * up, [x, x], []),
+        "swiglu": (
+            lambda *both: kernels.joined_swiglu(torch.cat(both, -1)),
+            lambda gate, up: gate * gate.sigmoid() * up,
+            [x, x],
+            [],
+        ),
         "geglu": (kernels.joined_geglu, lambda x: gelu(x[:, :37]) * x[:, 37:], [(19, 74)], []),
         "clamped_glu": (
             lambda x: kernels.joined_clamped_glu(x, 0.7),
@@ -223,25 +241,27 @@ def cases(device=CPU):
             [],
         ),
         "attention, scale": (
-            lambda *qkv: kernels.attention(*qkv, None, 0.2),
+            lambda *qkv: kernels.attention(*qkv, None, AttentionOptions(0.2)),
             lambda *qkv: attend(*qkv, None, 0.2),
             [(2, 70, 6, 10), keys, keys],
             [],
         ),
         "attention, cap, cached": (
-            lambda *qkv: kernels.attention(*qkv, None, softcap=50.0),
+            lambda *qkv: kernels.attention(*qkv, None, AttentionOptions(softcap=50.0)),
             lambda *qkv: attend(*qkv, cap=50.0),
             [(2, 3, 6, 10), keys, keys],
             [],
         ),
         "attention, every option, narrow values": (
-            lambda q, k, v, sinks: kernels.attention(q, k, v, documents, 0.4, 1.5, sinks),
+            lambda q, k, v, sinks: kernels.attention(q, k, v, documents, AttentionOptions(0.4, 1.5), sinks),
             lambda q, k, v, sinks: attend(q, k, v, DOCUMENTS, 0.4, 1.5, sinks),
             [(2, 70, 6, 10), keys, (2, 70, 2, 7)],
             [(6,)],
         ),
         "attention, sparse, every block": (
-            lambda *qkv: kernels.attention(*qkv, documents, sparsity=kernels.Sparsity(16, 4)),
+            lambda *qkv: kernels.attention(
+                *qkv, documents, AttentionOptions(sparsity=kernels.Sparsity(16, 4))
+            ),
             lambda *qkv: attend(*qkv, DOCUMENTS),
             [(2, 70, 6, 10), keys, keys],
             [],
@@ -337,12 +357,12 @@ def _several_chunks(monkeypatch):
 @pytest.mark.parametrize("choice", ["auto", "reference"])
 def test_values_and_gradients(name, choice):
     for dtype, preset in itertools.product(TOLERANCES, (True, False)):
-        kernels.configure(choice, CPU, dtype, False)
+        use_kernels(choice, dtype)
         assert_matches(name, dtype, preset)
 
 
 def test_recomputation_adds_each_gradient_once():
-    kernels.configure("auto", CPU, torch.float32, False)
+    use_kernels("auto", torch.float32)
     for name in cases():
         if not name.startswith("head_loss"):  # which works in forward, and is never recomputed
             assert_matches(
@@ -353,7 +373,7 @@ def test_recomputation_adds_each_gradient_once():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in cases() if not name.startswith("head_loss")])
 def test_compiles_as_one_graph(name):
-    kernels.configure("auto", CPU, torch.float32, False)
+    use_kernels("auto", torch.float32)
     torch.compiler.reset()
     assert_matches(
         name, torch.float32, wrap=lambda op: torch.compile(op, fullgraph=True, backend="aot_eager")
@@ -362,7 +382,7 @@ def test_compiles_as_one_graph(name):
 
 @pytest.mark.parametrize("choice", ["auto", "reference"])
 def test_needs_no_values_on_meta_and_fake_tensors(choice):
-    kernels.configure(choice, CPU, torch.float32, False)
+    use_kernels(choice, torch.float32)
     meta = torch.device("meta")
     for name, (op, _, *shapes) in cases().items():
         wanted = [(y.shape, y.dtype) for y in outcome(op, leaves(*shapes, torch.float32))]
@@ -377,13 +397,21 @@ def test_needs_no_values_on_meta_and_fake_tensors(choice):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_padding_the_vocabulary_never_shows(monkeypatch, dtype, unscaled):
     monkeypatch.setattr(head, "WANTS_PADDING", {"cpu"})
-    kernels.configure("auto", CPU, dtype, False)
+    use_kernels("auto", dtype)
     x, exact = leaves([(19, 37)], [(131, 37)], dtype, preset=False)
     weights, sums = F.pad(exact.detach(), (0, 0, 0, 125)), torch.zeros(256, 37, dtype=dtype)
     weight = torch.nn.Parameter(weights[:131])
     weight.grad, scale = sums[:131], torch.tensor(0.25, dtype=dtype)
     wanted = plain_loss(x, exact, 0.1)[0]
-    found = kernels.head_loss(x, weight, TARGETS, scale, 0.1, 0, Group(), 125, unscaled).objective
+    found = kernels.head_loss(
+        x,
+        weight,
+        TARGETS,
+        scale,
+        kernels.CrossEntropy(0.1),
+        kernels.VocabularyShard(Group(), len(weight), 0, 125),
+        unscaled,
+    ).objective
     found.backward()
     torch.testing.assert_close(
         [found, x.grad, weight.grad], [wanted, *torch.autograd.grad(wanted, [x, exact])]
@@ -392,7 +420,7 @@ def test_padding_the_vocabulary_never_shows(monkeypatch, dtype, unscaled):
 
 
 def test_a_factor_on_the_loss_reaches_the_weight_too():
-    kernels.configure("auto", CPU, torch.float64, False)
+    use_kernels("auto", torch.float64)
     found, wanted = (
         outcome(
             lambda *xs, loss=loss: 0.3 * loss(*xs, 0.1)[0], leaves([(19, 37)], [(131, 37)], torch.float64)
@@ -404,7 +432,7 @@ def test_a_factor_on_the_loss_reaches_the_weight_too():
 
 @pytest.mark.parametrize("cap", [None, 15.0])
 def test_scoring_finds_the_top_logit_and_leaves_gradients_alone(cap):
-    kernels.configure("auto", CPU, torch.float32, False)
+    use_kernels("auto", torch.float32)
     x, weight = leaves([(19, 37)], [(131, 37)], torch.float32)
     with torch.no_grad():
         x[::2] = 5 * weight[TARGETS[::2]]
@@ -419,7 +447,7 @@ def split_vocabulary(world):
     group = world.group("tensor", [[0, 1, 2]])
     choices = ("auto", torch.float64), ("auto", torch.float32), ("reference", torch.float64)
     for (choice, dtype), cap in itertools.product(choices, (None, 2.0)):
-        kernels.configure(choice, CPU, dtype, False)
+        use_kernels(choice, dtype)
         x, whole = leaves([(19, 37)], [(131, 37)], dtype, preset=False)
         wanted = outcome(
             lambda *xs, cap=cap: plain_loss(*xs, 0.1, cap)[:2],
@@ -441,13 +469,16 @@ def split_sequence(world):
     group = world.group("context", [[0, 1]])
     own = [position for chunk in zigzag(24, 2, world.rank) for position in chunk]
     for choice, window in itertools.product(("auto", "reference"), (None, 5)):  # the ring, and the halo
-        kernels.configure(choice, CPU, torch.float64, False)
+        use_kernels(choice, torch.float64)
         first = window and (torch.arange(24, dtype=torch.int32) - window + 1).clamp_min(0).expand(2, -1)
         *qkv, sinks = leaves([(2, 24, 4, 10), (2, 24, 2, 10), (2, 24, 2, 7)], [(4,)], torch.float64, False)
-        whole, seed = attend(*qkv, first, 0.4, 1.5, sinks), torch.randn(2, 24, 4, 7, dtype=torch.float64)
+        whole, seed = (
+            attend(*qkv, first, 0.4, 1.5, sinks),
+            torch.randn(2, 24, 4, 7, dtype=torch.float64),
+        )
         *wanted, wanted_sinks = torch.autograd.grad(whole, [*qkv, sinks], seed)
         parts, own_first = [x[:, own].detach().requires_grad_() for x in qkv], window and first[:, own]
-        out = ContextParallel(group).attention(*parts, own_first, window, 0.4, 1.5, sinks)
+        out = ContextParallel(group).attention(*parts, own_first, window, AttentionOptions(0.4, 1.5), sinks)
         *found, found_sinks = torch.autograd.grad(out, [*parts, sinks], seed[:, own])
         group.all_reduce(found_sinks).wait()
         torch.testing.assert_close(
@@ -463,7 +494,7 @@ def test_every_option_of_attention_on_a_split_sequence():
 
 
 def test_tables_wider_than_a_head_are_refused():
-    kernels.configure("auto", CPU, torch.float32, False)
+    use_kernels("auto", torch.float32)
     x = torch.ones(2, 19, 3, 20)
     with pytest.raises(ValueError, match="11 angles, for heads of 20"):
         kernels.norm_rope(x, None, 0.01, *turns(x))
@@ -472,30 +503,36 @@ def test_tables_wider_than_a_head_are_refused():
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_blocks_of_keys_merge_into_whole_attention(dtype):
     """As in ring attention: queries meet the earlier keys, which some cannot see, and then their own."""
-    kernels.configure("auto", CPU, dtype, False)
+    use_kernels("auto", dtype)
     q, k, v = leaves([(2, 30, 6, 10), (2, 70, 2, 10), (2, 70, 2, 10)], [], dtype)
     first = DOCUMENTS[:, 40:]
     wanted = outcome(lambda *qkv: attend(*qkv, first), [q, k, v])
     q, k, v = q.detach(), k.detach(), v.detach()
     blocks = [(k[:, :40], v[:, :40], first, 40), (k[:, 40:], v[:, 40:], first - 40, 0)]
-    (out_a, lse_a), (out_b, lse_b) = (kernels.attention_forward(q, *block) for block in blocks)
+    (out_a, lse_a), (out_b, lse_b) = (
+        attention_forward(q, k, v, first, KernelOptions(offset)) for k, v, first, offset in blocks
+    )
     assert (lse_a[0, :, -1] == -math.inf).all() and (out_a[0, -1] == 0).all()
     lse = torch.logaddexp(lse_a, lse_b)
     out = out_a * (lse_a - lse).exp().mT[..., None] + out_b * (lse_b - lse).exp().mT[..., None]
     seed = torch.arange(out.numel()).cos().bfloat16().view(out.shape).to(dtype)
     dq, dk, dv = zip(
-        *(kernels.attention_backward(seed, q, k, v, out, lse, *mask) for k, v, *mask in blocks), strict=True
+        *(
+            attention_backward(seed, q, k, v, out, lse, first, KernelOptions(offset))
+            for k, v, first, offset in blocks
+        ),
+        strict=True,
     )
     torch.testing.assert_close([out, sum(dq), torch.cat(dk, 1), torch.cat(dv, 1)], wanted)
 
 
 @pytest.mark.parametrize("choice", ["auto", "reference"])
 def test_experts_with_no_rows(choice):
-    kernels.configure(choice, CPU, torch.float32, False)
+    use_kernels(choice, torch.float32)
     x, gates, weight = leaves([(4, 5), (4, 2)], [(3, 5, 5)], torch.float32)
     slots, counts = torch.full((4, 2), -1), torch.zeros(3, dtype=torch.int64)
     hidden = kernels.grouped_linear(kernels.permute(x, slots, 0), weight, counts)
-    y = kernels.combine(kernels.swiglu(hidden, hidden), slots, gates)
+    y = kernels.combine(kernels.joined_swiglu(hidden.repeat(1, 2)), slots, gates)
     y.sum().backward()
     assert y.shape == (4, 5) and not (y.any() or x.grad.any() or gates.grad.any() or (weight.grad - 1).any())
 

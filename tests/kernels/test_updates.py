@@ -4,8 +4,9 @@ import torch
 from pretrain import kernels
 from pretrain.config.newton_schulz import PRESETS, coefficients
 from pretrain.kernels.check import compare
-from pretrain.kernels.ops import newton_schulz
+from pretrain.kernels.ops import newton_schulz, updates
 from pretrain.kernels.registry import PLAIN, Kernels
+from tests.support.kernels import use_kernels
 
 CPU = torch.device("cpu")
 
@@ -120,7 +121,7 @@ def test_the_check_gives_the_plain_primitive_its_own_copy_of_a_float64_argument(
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_adamw_follows_torch(dtype):
-    kernels.configure("auto", CPU, dtype, False)
+    use_kernels("auto", dtype)
     torch.manual_seed(0)
     exact = torch.randn(20_011, dtype=torch.float64)
     master, copy = exact.to(dtype, copy=True), torch.zeros_like(exact, dtype=torch.bfloat16)
@@ -130,7 +131,8 @@ def test_adamw_follows_torch(dtype):
         grad = torch.randn_like(master)
         exact.grad = 0.5 * grad.double()
         optimizer.step()
-        kernels.adamw_(master, grad, mean, variance, 0.5, 0.1, 0.8, 0.9, 1e-3, 0.2, count, copy)
+        rates = updates.rates(CPU, clip=0.5, lr=0.1, count=count, betas=(0.8, 0.9))
+        updates.adamw_(master, grad, mean, variance, rates, 1.0, 0.8, 0.9, 1e-3, 0.2, copy)
     torch.testing.assert_close(master, exact.to(dtype))
     assert torch.equal(copy, master.bfloat16())
 
@@ -138,20 +140,21 @@ def test_adamw_follows_torch(dtype):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("nesterov", [True, False])
 def test_muon_update(dtype, nesterov):
-    kernels.configure("auto", CPU, dtype, False)
+    use_kernels("auto", dtype)
     torch.manual_seed(0)
     grad, momentum, master = torch.randn(3, 20_011, dtype=dtype)
     average = 0.9 * momentum + 0.1 * 0.5 * grad
     direction = 0.9 * average + 0.1 * 0.5 * grad if nesterov else average
     wanted, copy = 0.99 * master - 0.3 * direction, torch.zeros_like(master, dtype=torch.bfloat16)
-    kernels.muon_momentum_(grad, momentum, 0.5, 0.9, nesterov)
-    kernels.apply_update_(master, grad, 0.99, 0.3, copy)
+    rates = updates.rates(CPU, clip=0.5, lr=0.1, count=1, betas=(0, 0), momentum=0.9)
+    updates.muon_momentum_(grad, momentum, rates, nesterov)
+    updates.apply_update_(master, grad, rates, 1.0, 3.0, 0.1, copy)
     torch.testing.assert_close([momentum, grad, master], [average, direction, wanted])
     assert torch.equal(copy, master.bfloat16())
 
 
 @pytest.mark.parametrize("count", [0, 1, 200_003])
 def test_sum_of_squares_is_float64(count):
-    kernels.configure("auto", CPU, torch.float32, False)
+    use_kernels("auto", torch.float32)
     flat = 1e30 * torch.arange(1, count + 1).sin()
     torch.testing.assert_close(kernels.sum_of_squares(flat), flat.double().square().sum(), rtol=1e-12, atol=0)

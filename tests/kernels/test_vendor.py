@@ -10,8 +10,10 @@ from pretrain.comm.world import World
 from pretrain.engine.engine import Engine
 from pretrain.kernels.backends import vendor
 from pretrain.kernels.backends.strides import head_spacing
-from pretrain.kernels.check import ALIGNED, Samples, compare
+from pretrain.kernels.check import compare
+from pretrain.kernels.ops.attention import KernelOptions
 from pretrain.kernels.registry import Kernels
+from pretrain.kernels.samples import ALIGNED, Samples
 from pretrain.model.cache import KeyValueCache
 from pretrain.model.whole import LanguageModel
 from tests.support.configs import random_batch, small_config
@@ -81,8 +83,8 @@ def test_a_scale_narrow_values_and_sinks_are_served_and_a_soft_cap_and_blocks_de
 def test_a_joined_projection_is_copied_only_if_it_is_not_aligned(reached, skipped):
     joined = Samples(CPU, torch.bfloat16).values(2 * 5 * 8 * 16 + skipped)[skipped:].view(2, 5, 8, 16)
     qkv = joined.split([4, 2, 2], 2)
-    out, lse = vendor.attention_forward(*qkv, None, 0)
-    vendor.attention_backward(out, *qkv, out, lse, None, 0)
+    out, lse = vendor.attention_forward(*qkv, None, KernelOptions(0))
+    vendor.attention_backward(out, *qkv, out, lse, None, KernelOptions(0))
     for given, read in zip(2 * qkv, reached[0][:3] + reached[1][1:4], strict=True):
         assert (given.data_ptr() == read.data_ptr()) == (not skipped)
 
@@ -129,7 +131,8 @@ def test_torch_answers_which_kernel_it_would_choose():
         assert vendor.choice(q, k, k, True) == SDPBackend.FLASH_ATTENTION
         with torch.nn.attention.sdpa_kernel(SDPBackend.MATH):
             assert (
-                vendor.attention_forward(*(x.transpose(1, 2) for x in (q, k, k)), None, 0) is NotImplemented
+                vendor.attention_forward(*(x.transpose(1, 2) for x in (q, k, k)), None, KernelOptions(0))
+                is NotImplemented
             )
 
 

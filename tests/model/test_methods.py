@@ -12,8 +12,8 @@ from pretrain.data.batch import Batch
 from pretrain.data.loader import Loader, Origin
 from pretrain.data.objectives import with_objective
 from pretrain.errors import UserError
+from pretrain.methods.elastic.module import draw_sub_model
 from pretrain.model.cache import KeyValueCache
-from pretrain.model.methods.elastic import draw_sub_model
 from pretrain.sharding.checks import check_layout
 from tests.support import plain
 from tests.support.configs import random_batch, small_config

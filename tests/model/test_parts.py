@@ -119,7 +119,7 @@ def test_the_angles_are_transformers(scaling, length):
 
     scaling = scaling | {"factor": 4.0, "original_max_position_embeddings": 256}
     keys = {"head_dim": 16, "rope_dim": 8, "rope_theta": 100.0, "rope_scaling": scaling}
-    cos, sin = rotation(small_config(model=keys).model, np.arange(length))
+    cos, sin = rotation(small_config(model=keys).model, np.arange(length)).values()
     rope = scaling | {"rope_theta": 100.0, "partial_rotary_factor": 0.5}
     theirs = LlamaConfig(head_dim=16, max_position_embeddings=1024, rope_parameters=rope)
     frequencies, magnitude = ROPE_INIT_FUNCTIONS[scaling["rope_type"]](theirs, seq_len=length)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from pretrain import kernels, load_model
+from pretrain.arch.method import model_at_step
 from pretrain.arch.model import unit_flops
 from pretrain.checkpoint.source import resolve_init_from
 from pretrain.config.unused import unused_keys
@@ -67,7 +68,9 @@ def test_values_and_gradients_follow_the_definition(seed, monkeypatch):
         q, k, v, sinks = [*(x.to(dtype) for x in inputs), None][:4]
         with kernels.choose(choice, CPU, dtype, False).in_use():
             given = first if seed > 4 else None
-            out = kernels.attention(q, k, v, given, None, cap, sinks, kernels.Sparsity(block, top_k)).double()
+            out = kernels.attention(
+                q, k, v, given, kernels.AttentionOptions(None, cap, kernels.Sparsity(block, top_k)), sinks
+            ).double()
             found = [out, *torch.autograd.grad(out, inputs, grad)]
         torch.testing.assert_close(found, wanted, rtol=0, atol=1e-11 if dtype == torch.float64 else 2e-5)
 
@@ -148,7 +151,8 @@ def test_verify_shrinks_it_so_that_blocks_are_still_left_out():
     small = shrink(small_config(**sparse(512, 3, start=100, until=900) | {"data.seq_len": 8192}), 1)
     keys = small.model.sparse_attention
     assert keys.block * (keys.top_k + 1) < small.data.seq_len
-    assert [keys.is_on_at(step) for step in range(1, 6)] == [False, True, True, True, False]
+    blocks = [model_at_step(small.model, step).sparse_attention.block for step in range(1, 6)]
+    assert blocks == [0, keys.block, keys.block, keys.block, 0]
 
 
 def test_mistakes_are_named():

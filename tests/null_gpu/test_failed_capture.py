@@ -1,6 +1,7 @@
 """A capture that fails halfway costs the run its graphs, and nothing else."""
 
 import gc
+import importlib
 import os
 from unittest import mock
 
@@ -9,7 +10,7 @@ import torch
 
 from pretrain.engine import graphs
 from pretrain.engine.cuda_recorder import CudaRecorder
-from pretrain.kernels import primitives
+from pretrain.kernels.registry import PLAIN
 from tests.null_gpu import counters
 from tests.null_gpu.counters import GIB
 from tests.null_gpu.job import started
@@ -30,7 +31,8 @@ def run_out_of_memory(monkeypatch):
 
 def make_an_illegal_call(monkeypatch, op):
     """CUDA refuses this query in a capture, and torch does not count it as a sync."""
-    sound = getattr(primitives, op)
+    module = importlib.import_module(PLAIN[op].__module__)
+    sound = getattr(module, op)
 
     def querying(*arguments):
         if torch.cuda.is_current_stream_capturing():
@@ -40,7 +42,7 @@ def make_an_illegal_call(monkeypatch, op):
                 raise RuntimeError("the first error") from error
         return sound(*arguments)
 
-    monkeypatch.setattr(primitives, op, querying)
+    monkeypatch.setattr(module, op, querying)
 
 
 def warnings_of(log):

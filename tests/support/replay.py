@@ -13,7 +13,7 @@ from pretrain.comm.group import Group, Pending
 from pretrain.engine import graphs
 
 READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "nonzero"}
-INSIDE_KERNELS = "cpu/wrappers.py", "primitives.py"  # a GPU's kernels make these reads on the device
+INSIDE_KERNELS = "cpu/wrappers.py", "ops/grouped_linear.py"  # a GPU's kernels read on the device
 
 
 def install():

@@ -13,8 +13,9 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from pretrain.kernels.check import Samples, compare
+from pretrain.kernels.check import compare
 from pretrain.kernels.registry import PLAIN, Kernels
+from pretrain.kernels.samples import Samples
 
 CPU = torch.device("cpu")
 TARGETS = {  # Triton's target, and the bytes of shared memory that a block may have

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import safetensors
 
+from pretrain.arch.method import method_changes
 from pretrain.arch.model import model_specs, parameter_count
 from pretrain.arch.specs import state_name
 from pretrain.checkpoint.catalog import new_folder
@@ -32,7 +33,8 @@ FILE_BYTES = 5 * 10**9
 
 def export(reader: Reader, out: Path, dtype: str = "float32", file_bytes: float = FILE_BYTES) -> str:
     """Returns the name of the architecture."""
-    reader.config = reader.trained_config.replace({"model.mtp": False})  # its block serves only training
+    trained = reader.trained_config
+    reader.config = trained.replace(method_changes(trained.model, lambda method: method.after_training()))
     reader = Folded(reader)
     model, inherited = reader.config.model, reader.inherited
     fields = to_transformers(model, inherited.get("family"))

@@ -13,7 +13,7 @@ _BUILT_IN = {"gqa", "mla", "mlp", "moe", "pre_norm"}
 
 def folded_keys(model: ModelConfig) -> dict[str, None]:
     """The keys that folding clears. Only for our own layers is it known which weights scale a branch."""
-    kinds = {model.attention, model.feed_forward, model.sparse_feed_forward, model.block}
+    kinds = {*model.attention_kinds, model.feed_forward, model.sparse_feed_forward, model.block}
     return dict.fromkeys(["base_dim", "base_layers"] if kinds <= _BUILT_IN else ["base_dim"])
 
 

@@ -14,24 +14,26 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from pretrain.kernels.backends.strides import head_spacing
-from pretrain.kernels.ops.attention import add_sinks
-from pretrain.kernels.registry import Kernel, current, plans_each_shape
+from pretrain.kernels.ops.attention import KernelOptions, add_sinks
+from pretrain.kernels.registry import Backend, current, plans_each_shape
 
+VENDOR = Backend()
 aten = torch.ops.aten
 _choices: dict[tuple, SDPBackend] = {}
 
 
-def load(device: torch.device) -> dict[str, Kernel]:
-    kernels: list[Kernel] = [attention_forward, attention_backward, matmul_into_, scaled_matmul_]
-    return {kernel.__name__: kernel for kernel in kernels}
+def load(device: torch.device) -> Backend:
+    return VENDOR
 
 
+@VENDOR.kernel
 def matmul_into_(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> Any:
     if out.dtype != torch.float32 or a.dtype == out.dtype or not (a.numel() and b.numel()):
         return NotImplemented
     torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), out=out)
 
 
+@VENDOR.kernel
 def scaled_matmul_(out: Tensor, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, fast: bool) -> Any:
     if not (a.numel() and b.numel()):
         return NotImplemented
@@ -75,19 +77,17 @@ def choice(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> SDPBackend:
     return _choices[key]
 
 
+@VENDOR.kernel
 @plans_each_shape
 def attention_forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     first: Tensor | None,
-    offset: int,
-    scale: float | None = None,
-    softcap: float | None = None,
-    block: int | None = None,
-    value_size: int | None = None,
+    options: KernelOptions,
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    offset, scale, softcap, _, _ = options
     if softcap is not None or not _is_plain(q, k, v, first, offset):
         return NotImplemented
     (q, k, v), causal = map(_by_head, (q, k, v)), offset == 0
@@ -103,6 +103,7 @@ def attention_forward(
     return add_sinks(_by_token(out), lse.reshape(q.shape[:3]).contiguous(), sinks)
 
 
+@VENDOR.kernel
 @plans_each_shape
 def attention_backward(
     grad: Tensor,
@@ -112,12 +113,9 @@ def attention_backward(
     out: Tensor,
     lse: Tensor,
     first: Tensor | None,
-    offset: int,
-    scale: float | None = None,
-    softcap: float | None = None,
-    block: int | None = None,
-    value_size: int | None = None,
+    options: KernelOptions,
 ) -> tuple[Tensor, ...]:
+    offset, scale, softcap, _, _ = options
     # Both sum q's gradient with atomics, and neither has a soft-cap.
     if current().deterministic or softcap is not None or not _is_plain(q, k, v, first, offset):
         return NotImplemented

@@ -1,1 +1,1 @@
-"""Each op's own gradient formula, in terms of primitives."""
+"""One file an op. Importing one declares its primitives."""

@@ -1,144 +1,193 @@
-"""The ops of attention: QK-norm and RoPE, alone or on the joined projection, and attention itself."""
+"""Causal attention, with document masks, windows, a soft-cap, sinks and block sparsity."""
 
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from pretrain.kernels import primitives, reference
 from pretrain.kernels.blocks import Sparsity, chosen_blocks
-from pretrain.kernels.ops.gradients import Function, bucket_of, gradient_sum, returnable
-from pretrain.kernels.registry import op
+from pretrain.kernels.gradients import Function, bucket_of, gradient_sum, returnable
+from pretrain.kernels.ops.norms import row_dots
+from pretrain.kernels.ops.soft_cap import soft_cap, soft_cap_slope
+from pretrain.kernels.precision import accumulation_dtype, new_tensor, upcast
+from pretrain.kernels.registry import PLAIN, Call, op, primitive
+from pretrain.kernels.samples import Samples, samples
 from pretrain.kernels.transfer import to_device
 
-Norms = tuple[Tensor, Tensor] | tuple[None, None]  # the weights of the queries' norm and the keys'
+_QUERY_BLOCK = 128
 
 
-def _rotary(x: Tensor, cos: Tensor | None) -> int | None:
-    """The features of a head that turn, unless all do."""
-    if cos is None or 2 * cos.shape[-1] == x.shape[-1]:
-        return None
-    if not 0 < 2 * cos.shape[-1] < x.shape[-1]:
-        raise ValueError(f"RoPE's tables have {cos.shape[-1]} angles, for heads of {x.shape[-1]} features.")
-    return 2 * cos.shape[-1]
+class AttentionOptions(NamedTuple):
+    scale: float | None = None  # multiplies the scores; by default, head size ** -0.5
+    softcap: float | None = None  # then bounds them
+    sparsity: Sparsity | None = None
 
 
-def _rotated(x: Tensor, weight: Tensor | None, eps: float, cos: Tensor | None, sin: Tensor | None) -> Tensor:
-    out = x.new_empty(x.shape)
-    primitives.norm_rope_forward_(out, x, weight, eps, cos, sin, _rotary(x, cos))
-    return out
+class KernelOptions(NamedTuple):
+    """Query i sees the keys first[batch, i] <= j <= i + offset, and `first` never decreases along i."""
+
+    offset: int
+    scale: float | None = None
+    softcap: float | None = None
+    # With `block`, `first` is [batch, heads, choices, queries], in any order. Query i then sees `block` keys
+    # from each of its choices, up to i + offset. They do not overlap, and one of `keys` or more is empty.
+    block: int | None = None
+    value_size: int | None = None  # where v's heads, and so the output's, are narrower than k's
 
 
-def _rotate_back_(
-    grad_x: Tensor, grad: Tensor, x: Tensor | None, weight: Tensor | None, bucket: Tensor | None, *rope: Any
-) -> Tensor | None:
-    """Fills `grad_x`, and returns what autograd needs of the weight's gradient. `rope`: eps, cos, sin."""
-    # Inductor fails on None for an argument that is written to.
-    total, grad_weight = (grad.new_empty(0), None) if weight is None else gradient_sum(bucket, weight)
-    eps, cos, sin = rope
-    primitives.norm_rope_backward_(grad_x, grad, x, weight, eps, cos, sin, total, _rotary(grad, cos))
-    return grad_weight
+DEFAULT_OPTIONS = AttentionOptions()
 
 
-class _NormRope(Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, eps: float, cos: Tensor | None, sin: Tensor | None
-    ) -> Tensor:
-        ctx.save_for_backward(None if weight is None else x, weight, cos, sin)
-        ctx.bucket, ctx.eps = bucket_of(weight), eps
-        return _rotated(x, weight, eps, cos, sin)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, cos, sin), grad_x = ctx.saved_tensors, grad.new_empty(grad.shape)
-        grad_weight = _rotate_back_(grad_x, grad, x, weight, ctx.bucket, ctx.eps, cos, sin)
-        return grad_x, grad_weight, None, None, None
+# The reference, differentiated by autograd
 
 
-@op(reference.norm_rope)
-def norm_rope(x: Tensor, weight: Tensor | None, eps: float, cos: Tensor | None, sin: Tensor | None) -> Tensor:
-    """QK-norm, then RoPE, each optional. x is [batch, tokens, heads, size]; cos, sin [tokens, r / 2].
+def visible(
+    queries: int, keys: int, first: Tensor | None, offset: int, device: torch.device, block: int | None = None
+) -> Tensor:
+    """[batch or 1, heads or 1, queries, keys]: query i sees the keys first[i] <= j <= i + offset.
 
-    The first r features of a head turn, as two halves. The norm covers them all.
+    With `block`, `first` is from `chosen_blocks`, and it sees that many keys from each.
     """
-    return x if weight is None and cos is None else _NormRope.apply(x, weight, eps, cos, sin)
+    i, j = torch.arange(queries, device=device)[None, None, :, None], torch.arange(keys, device=device)
+    if first is None:
+        return j <= i + offset
+    if block is None:
+        return (j <= i + offset) & (j >= first[:, None, :, None])
+    inside = [(j >= start[..., None]) & (j < start[..., None] + block) for start in first.unbind(2)]
+    return (j <= i + offset) & torch.stack(inside).any(0)
 
 
-class _SplitHeads(Function):
-    """Without norms it turns queries and keys where they lie. Backward writes one joined gradient."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        qkv: Tensor,
-        shape: tuple[int, int, int, int],
-        key_heads: int,
-        query_norm: Tensor | None,
-        key_norm: Tensor | None,
-        eps: float,
-        cos: Tensor | None,
-        sin: Tensor | None,
-    ) -> tuple[Tensor, ...]:
-        ctx.heads, ctx.eps = (shape[2], key_heads, key_heads), eps
-        ctx.buckets = bucket_of(query_norm), bucket_of(key_norm)
-        by_head = qkv.view(shape[0], shape[1], sum(ctx.heads), shape[3])
-        if query_norm is None:
-            ctx.save_for_backward(None, None, None, None, cos, sin)
-            if cos is not None:
-                turned = by_head[:, :, : shape[2] + key_heads]
-                primitives.norm_rope_forward_(turned, turned, None, eps, cos, sin, _rotary(turned, cos))
-            return by_head.split_with_sizes(ctx.heads, 2)
-        q, k, v = by_head.split_with_sizes(ctx.heads, 2)
-        ctx.save_for_backward(q, query_norm, k, key_norm, cos, sin)
-        return _rotated(q, query_norm, eps, cos, sin), _rotated(k, key_norm, eps, cos, sin), v
-
-    @staticmethod
-    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor | None, ...]:
-        q, query_norm, k, key_norm, cos, sin = ctx.saved_tensors
-        batch, tokens, _, size = grad_q.shape
-        whole = grad_q.new_empty(batch, tokens, sum(ctx.heads), size)
-        to_q, to_k, to_v = whole.split_with_sizes(ctx.heads, 2)
-        to_v.copy_(grad_v)
-        grad_norms = (
-            _rotate_back_(to_q, grad_q, q, query_norm, ctx.buckets[0], ctx.eps, cos, sin),
-            _rotate_back_(to_k, grad_k, k, key_norm, ctx.buckets[1], ctx.eps, cos, sin),
-        )
-        return whole.view(batch * tokens, sum(ctx.heads) * size), None, None, *grad_norms, None, None, None
+def plain_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    first: Tensor | None,
+    options: AttentionOptions = DEFAULT_OPTIONS,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    scale, softcap, sparsity = options
+    queries, keys, block = q.shape[1], k.shape[1], None
+    if sparsity is not None:
+        first, block = chosen_blocks(q, k, first, *sparsity), sparsity.block
+    if softcap is not None or sinks is not None:
+        k, v = (upcast(x).repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+        scores = torch.einsum("bqhd,bkhd->bhqk", upcast(q), k) * (scale or q.shape[3] ** -0.5)
+        seen = visible(queries, keys, first, keys - queries, q.device, block)
+        scores = soft_cap(scores, softcap).masked_fill(~seen, -math.inf)
+        if sinks is not None:  # one more key, with no value
+            scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+        return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1)[..., :keys], v).to(q.dtype).contiguous()
+    causal = first is None and queries == keys
+    mask = None if causal else visible(queries, keys, first, keys - queries, q.device, block)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2).contiguous()
 
 
-def _split_by_autograd(
-    qkv: Tensor,
-    shape: tuple[int, int, int, int],
-    key_heads: int,
-    norms: Norms,
-    eps: float,
-    cos: Tensor | None,
-    sin: Tensor | None,
+# The primitives. q is [batch, queries, heads, size]; k and v are [batch, keys, key heads, size].
+
+
+def _by_key_head(x: Tensor, key_heads: int) -> Tensor:
+    """[batch, tokens, heads, size] -> [batch, key heads, heads of each, tokens, size]"""
+    return upcast(x).unflatten(2, (key_heads, -1)).permute(0, 2, 3, 1, 4)
+
+
+def _by_token(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return new_tensor(x.flatten(1, 2).transpose(1, 2), dtype)
+
+
+def _block_scores(
+    q: Tensor,
+    k: Tensor,
+    first: Tensor | None,
+    offset: int,
+    rows: slice,
+    scale: float,
+    softcap: float | None,
+    block: int | None,
+) -> Tensor:
+    """Masked scores of a block of queries, against the keys up to the last that it sees."""
+    q, k = q[..., rows, :], k[..., : rows.stop + offset, :]
+    first = None if first is None else first[..., rows]
+    seen = visible(q.shape[3], k.shape[3], first, rows.start + offset, q.device, block)
+    seen = seen.unflatten(1, (1, 1) if block is None else q.shape[1:3])
+    return soft_cap((q * scale) @ k.mT, softcap).masked_fill_(~seen, -math.inf)
+
+
+def _query_blocks(q: Tensor) -> list[slice]:
+    return [slice(start, start + _QUERY_BLOCK) for start in range(0, q.shape[1], _QUERY_BLOCK)]
+
+
+def _probabilities(scores: Tensor, lse: Tensor) -> Tensor:
+    return scores.sub_(lse.masked_fill(lse == -math.inf, 0)[..., None]).exp_()
+
+
+def _attention_results(q: Tensor, k: Tensor, v: Tensor, *others: object) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(
+        q.shape[0], q.shape[2], q.shape[1], dtype=accumulation_dtype(q.dtype)
+    )
+
+
+@primitive(fake=_attention_results)
+def attention_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    first: Tensor | None,
+    options: KernelOptions,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp [batch, heads, queries]: 0 and -inf for a query that sees nothing."""
+    offset, scale, softcap, block, _ = options
+    blocks, dtype, scale = _query_blocks(q), q.dtype, scale or q.shape[3] ** -0.5
+    q, k, v = (_by_key_head(x, k.shape[2]) for x in (q, k, v))
+    out, lse = q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(q.shape[:-1])
+    for rows in blocks:
+        scores = _block_scores(q, k, first, offset, rows, scale, softcap, block)
+        lse[..., rows] = scores.logsumexp(-1)
+        if sinks is not None:
+            lse[..., rows] = lse[..., rows].logaddexp(sinks.to(lse.dtype).view(*q.shape[1:3], 1))
+        out[..., rows, :] = _probabilities(scores, lse[..., rows]) @ v[..., : scores.shape[-1], :]
+    return _by_token(out, dtype), lse.flatten(1, 2)
+
+
+# Tensor cores take rounded probabilities, and the early rows are large, so its check has more slack.
+@primitive(fake=lambda grad, q, k, v, *others: tuple(x.new_empty(x.shape) for x in (q, k, v)), slack=4)
+def attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    first: Tensor | None,
+    options: KernelOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = qkv.view(shape[0], shape[1], -1, shape[3]).split([shape[2], key_heads, key_heads], 2)
-    return norm_rope(q, norms[0], eps, cos, sin), norm_rope(k, norms[1], eps, cos, sin), v
+    """Gradients to q, k and v. `out` and `lse` may cover more keys than these, as in ring attention."""
+    offset, scale, softcap, block, _ = options
+    blocks, dtype, lse = _query_blocks(q), q.dtype, lse.unflatten(1, (k.shape[2], -1))
+    grad, q, k, v, out = (_by_key_head(x, k.shape[2]) for x in (grad, q, k, v, out))
+    expected, scale = (grad * out).sum(-1, keepdim=True), scale or q.shape[4] ** -0.5
+    grad_q, grad_k, grad_v = (x.new_zeros(x.shape) for x in (q, k, v))
+    for rows in blocks:
+        scores = _block_scores(q, k, first, offset, rows, scale, softcap, block)
+        slope = scale if softcap is None else scale * soft_cap_slope(scores, softcap)
+        p = _probabilities(scores, lse[..., rows])
+        keys = slice(p.shape[-1])
+        grad_p = grad[..., rows, :] @ v[..., keys, :].mT
+        grad_scores = grad_p.sub_(expected[..., rows, :]).mul_(p).mul_(slope)
+        grad_q[..., rows, :] = grad_scores @ k[..., keys, :]
+        grad_k[..., keys, :] += (grad_scores.mT @ q[..., rows, :]).sum(2, keepdim=True)
+        grad_v[..., keys, :] += (p.mT @ grad[..., rows, :]).sum(2, keepdim=True)
+    return _by_token(grad_q, dtype), _by_token(grad_k, dtype), _by_token(grad_v, dtype)
 
 
-@op(_split_by_autograd)
-def split_heads(
-    qkv: Tensor,
-    shape: tuple[int, int, int, int],
-    key_heads: int,
-    norms: Norms,
-    eps: float,
-    cos: Tensor | None,
-    sin: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """[tokens, query | key | value] -> q of `shape`, k and v, with `norm_rope` on q and k. Uses up qkv."""
-    if torch.compiler.is_compiling() or (norms[0] is None and cos is None):
-        return _split_by_autograd(qkv, shape, key_heads, norms, eps, cos, sin)
-    return _SplitHeads.apply(qkv, shape, key_heads, *norms, eps, cos, sin)
-
-
-# A sink is one more key, with no value. Once the output and the log-sum-exp include it, the kernels' own
-# backward gives the right gradients to q, k and v, as it does for one block of a ring.
+# The ops. A sink is one more key, with no value. Once the output and the log-sum-exp include it, the kernels'
+# own backward gives the right gradients to q, k and v, as it does for one block of a ring.
 
 
 def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -156,13 +205,9 @@ def sink_gradient(
     if sinks is None:
         return None
     total, grad_sinks = gradient_sum(bucket, sinks)
-    expected = primitives.row_dots(grad, out).mT  # [batch, heads, queries]
+    expected = row_dots(grad, out).mT  # [batch, heads, queries]
     total.sub_(((sinks[:, None] - lse).exp() * expected).sum((0, 2)))
     return grad_sinks
-
-
-def _narrower(v: Tensor, k: Tensor) -> int | None:
-    return v.shape[3] if v.shape[3] < k.shape[3] else None
 
 
 class _Attention(Function):
@@ -173,50 +218,50 @@ class _Attention(Function):
         k: Tensor,
         v: Tensor,
         first: Tensor | None,
-        scale: float | None,
-        softcap: float | None,
         sinks: Tensor | None,
-        block: int | None,
+        *options: Any,  # a KernelOptions, unpacked for Dynamo
     ) -> Tensor:
-        options = k.shape[1] - q.shape[1], scale, softcap, block, _narrower(v, k)
-        out, lse = primitives.attention_forward(q, k, v, first, *options, sinks)
-        ctx.options, ctx.bucket = options, bucket_of(sinks)
+        out, lse = attention_forward(q, k, v, first, KernelOptions(*options), sinks)
+        ctx.options = options
+        ctx.bucket = bucket_of(sinks)
         ctx.save_for_backward(q, k, v, out, lse, first, sinks)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, first, sinks = ctx.saved_tensors
-        grads = primitives.attention_backward(grad, q, k, v, out, lse, first, *ctx.options)
-        return *grads, None, None, None, sink_gradient(grad, out, lse, sinks, ctx.bucket), None
+        grads = attention_backward(grad, q, k, v, out, lse, first, KernelOptions(*ctx.options))
+        grad_sinks = sink_gradient(grad, out, lse, sinks, ctx.bucket)
+        return *grads, None, grad_sinks, *[None] * len(ctx.options)
 
 
-@op(reference.attention)
+@op(plain_attention)
 def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     first: Tensor | None,
-    scale: float | None = None,
-    softcap: float | None = None,
+    options: AttentionOptions = DEFAULT_OPTIONS,
     sinks: Tensor | None = None,
-    sparsity: Sparsity | None = None,
 ) -> Tensor:
     """Causal attention of q [batch, queries, heads, size] to k and v [batch, keys, key heads, size].
 
     The queries are the last positions. `first` [batch, queries] is the first key that each may see,
-    which expresses document masks and windows. Values may be narrower than keys. Scores are multiplied by
-    `scale` (size ** -0.5 by default), then bounded by `softcap`. `sinks` [heads] join the softmax as logits.
-    With `sparsity`, `first` is where each query's document starts, and it sees only its `chosen_blocks`.
+    which expresses document masks and windows. Values may be narrower than keys. `sinks` [heads] join the
+    softmax as logits. With sparsity, `first` is where each query's document starts, and it sees only its
+    `chosen_blocks`.
     """
-    _check_shapes(q, k, v, first)
+    check_shapes(q, k, v, first)
     block = None
-    if sparsity is not None:
-        first, block = chosen_blocks(q, k, first, *sparsity), sparsity.block
-    return _Attention.apply(q, k, v, first, scale, softcap, sinks, block)
+    if options.sparsity is not None:
+        first = chosen_blocks(q, k, first, *options.sparsity)
+        block = options.sparsity.block
+    offset = k.shape[1] - q.shape[1]
+    value_size = v.shape[3] if v.shape[3] < k.shape[3] else None
+    return _Attention.apply(q, k, v, first, sinks, offset, options.scale, options.softcap, block, value_size)
 
 
-def _check_shapes(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None) -> None:
+def check_shapes(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None) -> None:
     """The kernels take their sizes from q and k, and would read past the end of anything smaller."""
     agree = q.dim() == k.dim() == v.dim() == 4 and q.dtype == k.dtype == v.dtype
     agree = agree and k.shape[:3] == v.shape[:3] and 0 < v.shape[3] <= k.shape[3]
@@ -229,38 +274,80 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None) -> None
         )
 
 
-def attention_forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    first: Tensor | None,
-    offset: int,
-    scale: float | None = None,
-    softcap: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The primitive, for callers that merge blocks of keys."""
-    _check_shapes(q, k, v, first)
-    return primitives.attention_forward(q, k, v, first, offset, scale, softcap, None, _narrower(v, k))
-
-
-def attention_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    first: Tensor | None,
-    offset: int,
-    scale: float | None = None,
-    softcap: float | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    _check_shapes(q, k, v, first)
-    return primitives.attention_backward(
-        grad, q, k, v, out, lse, first, offset, scale, softcap, None, _narrower(v, k)
-    )
-
-
 def document_mask(starts: np.ndarray, device: torch.device) -> Tensor:
     """Attention's `first` on the device, from where each token's document starts [rows, tokens]."""
     return to_device(starts, device, torch.int32)
+
+
+# Sample calls, on which a backend's kernels are checked
+
+
+def _forward_calls(make: Samples) -> Iterator[Call]:
+    queries = make.rows
+    size = (make.width + 15) // 16 * 8
+    q = make.values(2, queries, 4, size)
+    starts = (make.integers(0, 12, 2, queries) == 0) * torch.arange(queries, device=make.device)
+    documents = starts.cummax(1).values.int() if queries else None
+    window = (torch.arange(queries, device=make.device) - 3).int().expand(2, -1)
+    masks = (
+        (queries, None, 0),  # causal
+        (queries, documents, 0),
+        (queries + 9, None, 9),  # after cached keys
+        (queries // 2 + 1, None, queries),  # a ring's earlier block, seen whole
+        (queries // 2 + 1, window, 99),  # or by some queries only
+    )
+    for keys, first, offset in masks:
+        yield q, make.values(2, keys, 2, size), make.strided(2, keys, 2, size), first, KernelOptions(offset)
+    q, k, v = make.values(2, queries, 8, size).split_with_sizes([4, 2, 2], 2)  # one joined projection
+    for first in None, documents:
+        yield q, k, v, first, KernelOptions(0)
+    k, v = make.values(2, 2, queries + 9, 2, size)[:, :, 1 : queries + 3]  # a KV cache, with room to spare
+    for first in None, window:
+        yield q, k, v, first, KernelOptions(2)
+
+
+def _forward_calls_with_options(make: Samples) -> Iterator[Call]:
+    causal, masked, cached, *_ = _forward_calls(make)
+    for *tensors, options in causal, masked:
+        for softcap in None, 1.5:
+            yield *tensors, options._replace(scale=0.2, softcap=softcap)
+    yield _in_blocks(*masked)
+    one_sequence = (*(x[:1] for x in causal[:3]), *causal[3:])
+    q, k, v, first, options = cached
+    all_options = _in_blocks(q, k, v, first, options._replace(scale=0.2, softcap=1.5))
+    for q, k, v, first, options in one_sequence, all_options:
+        size = max(v.shape[3] // 16 * 8, 3)
+        yield q, k, v[..., :size], first, options._replace(value_size=size), make.values(q.shape[2])
+
+
+def _in_blocks(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, options: KernelOptions) -> Call:
+    """Of one sequence. Blocks are shorter where they must fit in its documents."""
+    block = k.shape[1] // 4 + 1 if first is None else 5
+    chosen = chosen_blocks(q, k, first, block, 2) if q.shape[1] else q.new_empty(2, 4, 1, 0).int()
+    return q[1:], k[1:], v[1:], chosen[1:].clone(), options._replace(block=block)
+
+
+def backward_call(make: Samples, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Call:
+    """The call of `attention_backward` that follows a call of `attention_forward`."""
+    out, lse = PLAIN["attention_forward"](q.double(), k.double(), v.double(), *rest)
+    return make.strided(*out.shape), q, k, v, out.to(q.dtype), lse.float(), *rest[:2]  # not the sinks
+
+
+@samples("attention_forward")
+def _forward_samples(make: Samples) -> Iterator[Call]:
+    return (("attention_forward", *call) for call in _forward_calls(make))
+
+
+@samples("attention_forward", options=True)
+def _forward_samples_with_options(make: Samples) -> Iterator[Call]:
+    return (("attention_forward", *call) for call in _forward_calls_with_options(make))
+
+
+@samples("attention_backward")
+def _backward_samples(make: Samples) -> Iterator[Call]:
+    return (("attention_backward", *backward_call(make, *call)) for call in _forward_calls(make))
+
+
+@samples("attention_backward", options=True)
+def _backward_samples_with_options(make: Samples) -> Iterator[Call]:
+    return (("attention_backward", *backward_call(make, *call)) for call in _forward_calls_with_options(make))

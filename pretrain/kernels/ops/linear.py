@@ -1,4 +1,4 @@
-"""The one linear layer behind every projection: its three products, and the autograd function over them."""
+"""The one linear layer behind every projection: its three matmuls, and the autograd function over them."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -10,15 +10,43 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pretrain.kernels import primitives
-from pretrain.kernels.ops.gradients import Function, bucket_of, gradient_sum
-from pretrain.kernels.reference import accumulation_dtype
-from pretrain.kernels.registry import op
+from pretrain.kernels.gradients import Function, bucket_of, gradient_sum
+from pretrain.kernels.precision import accumulation_dtype
+from pretrain.kernels.registry import Call, no_result, op, primitive
+from pretrain.kernels.samples import Samples, samples
 
 Operands = tuple[Tensor, ...]
+
+
 Deferred = list[Callable[[], None]]  # each holds a product's operands, and adds its weight gradient
 
+
 _deferred: ContextVar[Deferred | None] = ContextVar("deferred", default=None)
+
+
+# The primitives
+
+
+@primitive()
+def matmul(a: Tensor, b: Tensor, add: Tensor | None, alpha: float, beta: float) -> Tensor:
+    """alpha * a @ b + beta * add, where `add` is one row or a whole matrix."""
+    if add is None:
+        return a @ b if alpha == 1 else (a @ b).mul_(alpha)
+    return torch.addmm(add, a, b, alpha=alpha, beta=beta).contiguous()
+
+
+@primitive("out", fake=no_result)
+def matmul_into_(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
+    """out = a @ b, or out += a @ b. `out` has contiguous rows, and may be fp32 where a and b are bf16."""
+    if out.dtype == a.dtype:
+        out.addmm_(a, b, beta=int(accumulate))
+    elif accumulate:
+        out.add_(a @ b)
+    else:
+        out.copy_(a @ b)
+
+
+# The ops
 
 
 class Linear:
@@ -47,7 +75,7 @@ class Linear:
     def weight_gradient_(self, total: Tensor, operands: Operands) -> None:
         """Adds to an fp32 sum. Nothing else in backward waits for it."""
         grad, x = operands
-        primitives.matmul_into_(total, grad.T, x, True)
+        matmul_into_(total, grad.T, x, True)
 
 
 DENSE = Linear()
@@ -55,8 +83,8 @@ DENSE = Linear()
 
 def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
     if out is None:
-        return primitives.matmul(a, b, bias, 1.0, 1.0)
-    primitives.matmul_into_(out, a, b, False)
+        return matmul(a, b, bias, 1.0, 1.0)
+    matmul_into_(out, a, b, False)
     return out if bias is None else out.add_(bias)
 
 
@@ -145,3 +173,17 @@ def joined_linear(
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [..., in] and weight [out, in] -> [..., out]"""
     return joined_linear(x, [weight], () if bias is None else [bias])
+
+
+# Sample calls, on which a backend's kernels are checked
+
+
+@samples("matmul", "matmul_into_")
+def _products_samples(make: Samples) -> Iterator[Call]:
+    rows, width, outputs = make.rows, make.width, make.width // 2 + (16 if make.aligned else 4)
+    x, weight, grad = make.strided(rows, width), make.values(outputs, width), make.values(rows, outputs)
+    yield "matmul", x, weight.T, make.values(outputs), 1.0, 1.0
+    yield "matmul", grad, weight, None, 1.0, 0.0
+    yield "matmul", grad, weight, x, 0.5, -2.0
+    yield "matmul_into_", make.sums(outputs, width), grad.T, x, True
+    yield "matmul_into_", make.strided(rows, outputs), x, weight.T, False

@@ -10,16 +10,54 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from pretrain.kernels import reference
-from pretrain.kernels.primitives import symmetric_matmul
-from pretrain.kernels.reference import NORM_FLOOR, Coefficients, accumulation_dtype
-from pretrain.kernels.registry import Kernel, current, primitive
+from pretrain.kernels.precision import accumulation_dtype, upcast
+from pretrain.kernels.registry import Call, Kernel, current, no_result, primitive
+from pretrain.kernels.samples import Samples, samples
+
+NORM_FLOOR = 1e-7  # Newton-Schulz divides by at least this
+
+
+Coefficients = list[tuple[float, float, float]]
+
 
 # The most in a stack of several matrices. The work space is max(3, 1 + 5 * short / long) stacks in Gram's
 # form, and 3 in the plain one.
 STACK_ELEMENTS = 2**27
+
+
 STACK_MATRICES = 2**16 - 1  # the second axis of a GPU's grid
+
+
 OBLONG = 1.5  # nearer to a square, Gram's form costs more than the plain iteration
+
+
+# The reference: the plain iteration
+
+
+def normalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds first, so that the result is the same whether or not the matrix travelled in `dtype`."""
+    x = upcast(matrix.to(dtype))
+    return (x / torch.linalg.vector_norm(x).clamp_min(NORM_FLOOR)).to(dtype)
+
+
+def plain_newton_schulz_(matrix: Tensor, steps: Coefficients, dtype: torch.dtype) -> None:
+    flat = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+    x = normalised(flat, dtype)
+    for a, b, c in steps:
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    flat.copy_(x)
+
+
+# The primitives
+
+
+@primitive()
+def symmetric_matmul(a: Tensor, b: Tensor, add: Tensor | None, alpha: float, beta: float) -> Tensor:
+    """`matmul` for stacks of matrices whose results are symmetric: one triangle is enough to compute."""
+    if add is None:
+        return a @ b if alpha == 1 else (a @ b).mul_(alpha)
+    return torch.baddbmm(add, a, b, alpha=alpha, beta=beta).contiguous()
 
 
 def _factor(x: Tensor, steps: Coefficients, product: Kernel) -> Tensor:
@@ -87,12 +125,15 @@ def restart_span(dtype: torch.dtype) -> int:
     return 2 if dtype.itemsize == 2 else 3
 
 
-@primitive("matrices", fake=lambda *arguments: None)
+@primitive("matrices", fake=no_result)
 def orthogonalize_(matrices: list[Tensor], coefficients: list[float], dtype: torch.dtype) -> None:
     """`coefficients` holds each step's a, b and c in turn."""
     steps, span = triples(coefficients), restart_span(dtype)
     spans = [steps[start : start + span] for start in range(0, len(steps), span)]
     iterate_(matrices, spans, dtype, dtype, symmetric_matmul)
+
+
+# The op
 
 
 def newton_schulz_(matrices: Tensor | list[Tensor], steps: Coefficients, dtype: torch.dtype) -> None:
@@ -103,6 +144,21 @@ def newton_schulz_(matrices: Tensor | list[Tensor], steps: Coefficients, dtype: 
     matrices = [matrices] if isinstance(matrices, Tensor) else matrices
     if not current().tuned:
         for matrix in matrices:
-            reference.newton_schulz_(matrix, steps, dtype)
+            plain_newton_schulz_(matrix, steps, dtype)
     elif matrices:
         orthogonalize_(matrices, [number for step in steps for number in step], dtype)
+
+
+# Sample calls, on which a backend's kernels are checked
+
+
+@samples("symmetric_matmul", "orthogonalize_")
+def _newton_schulz_samples(make: Samples) -> Iterator[Call]:
+    rows, width = make.rows, make.width
+    square, stack = make.values(2, rows, rows), make.values(2, rows, width)
+    yield "symmetric_matmul", stack, stack.mT, None, 1.0, 0.0
+    yield "symmetric_matmul", stack.mT, stack, None, 1.0, 0.0
+    yield "symmetric_matmul", stack, stack.mT, square + square.mT, 0.5, -2.0
+    short = 48 if make.aligned else 5
+    matrices = [*make.sums(2, rows, width), make.values(width, short), make.sums(short, short)]
+    yield "orthogonalize_", matrices, [3.4445, -4.775, 2.0315, *4 * [1.875, -1.25, 0.375]], make.dtype

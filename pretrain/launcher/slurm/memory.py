@@ -7,7 +7,7 @@ import math
 import os
 import re
 
-from pretrain.arch.state import state_specs
+from pretrain.arch.state import sharded_slots, state_specs
 from pretrain.comm.devices import GIB
 from pretrain.config import Config
 from pretrain.config.slurm import SlurmConfig
@@ -54,7 +54,7 @@ def _node_bytes(config: Config) -> float:
     for rank in range(ranks):
         for name, box, primary in plan.state(rank):
             if primary:
-                first_node += box.size * (1 + len(plan.specs[name].slots(config)))
+                first_node += box.size * (1 + len(sharded_slots(plan.specs[name], config)))
 
     # One more share is room for the tensors that are in transit during a load.
     elements = max(first_node, even_share) + even_share

@@ -1,6 +1,6 @@
 """AdamW, in one pass over memory."""
 
-from pretrain.kernels import primitives
+from pretrain.kernels.ops import updates
 from pretrain.optim.rules.base import Rates, ShardState, UpdateRule
 
 
@@ -12,4 +12,4 @@ class AdamW(UpdateRule):
         shard, optim = state.shard, self.config.optim
         tensors = shard.master, shard.gradient, state.slots["mean"], state.slots["variance"]
         constants = state.lr_scale, optim.betas[0], optim.betas[1], state.eps, state.weight_decay
-        primitives.adamw_(*tensors, rates.packed, *constants, shard.bf16_copy)
+        updates.adamw_(*tensors, rates.packed, *constants, shard.bf16_copy)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from pretrain.arch.specs import TensorSpec
+from pretrain.arch.state import sharded_slots
 from pretrain.arch.transfer import settings_of
 from pretrain.config import Config
 from pretrain.engine.pieces import Shard
 from pretrain.errors import UserError
-from pretrain.kernels import primitives
+from pretrain.kernels.ops import updates
 from pretrain.registry import RULES, resolve
 
 
@@ -51,7 +52,7 @@ class ShardState(NamedTuple):
     @staticmethod
     def of(shard: Shard, config: Config) -> "ShardState":
         spec = shard.spec
-        slots = {slot: torch.zeros_like(shard.master) for slot in spec.slots(config)}
+        slots = {slot: torch.zeros_like(shard.master) for slot in sharded_slots(spec, config)}
         return ShardState(shard, spec.rule(config), slots, *settings_of(spec, config))
 
 
@@ -85,7 +86,7 @@ class UpdateRule:
             state.shard,
             (state.lr_scale, float(self.scale(state.shard.spec)), state.weight_decay),
         )
-        primitives.apply_update_(shard.master, shard.gradient, rates.packed, *factors, shard.bf16_copy)
+        updates.apply_update_(shard.master, shard.gradient, rates.packed, *factors, shard.bf16_copy)
 
 
 def build_rule(name: str, config: Config, dtype: torch.dtype) -> UpdateRule:

@@ -7,7 +7,7 @@ from pretrain.arch.rules import MuonSpec
 from pretrain.arch.specs import TensorSpec, matrix_shape
 from pretrain.config import Config
 from pretrain.config.newton_schulz import coefficients
-from pretrain.kernels import primitives
+from pretrain.kernels.ops import updates
 from pretrain.optim.rules.base import Rates, ShardState, UpdateRule
 
 
@@ -21,7 +21,7 @@ class Muon(UpdateRule):
 
     def prepare(self, state: ShardState, rates: Rates) -> None:
         optim, momentum = self.config.optim, state.slots["momentum"]
-        primitives.muon_momentum_(state.shard.gradient, momentum, rates.packed, optim.nesterov)
+        updates.muon_momentum_(state.shard.gradient, momentum, rates.packed, optim.nesterov)
 
     def transform(self, matrices: list[Tensor], slots: list[dict[str, Tensor]], rates: Rates) -> None:
         optim = self.config.optim

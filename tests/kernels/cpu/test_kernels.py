@@ -15,10 +15,12 @@ from pretrain.engine.engine import Engine
 from pretrain.kernels import check
 from pretrain.kernels.backends.cpu import build, wrappers
 from pretrain.kernels.backends.cpu.wrappers import KERNELS
-from pretrain.kernels.reference import ACTIVATIONS, GATED
+from pretrain.kernels.ops.activations import ACTIVATIONS, GATED
+from pretrain.kernels.ops.attention import KernelOptions
 from pretrain.kernels.registry import current
 from pretrain.optim.optimizer import Optimizer
 from tests.support.configs import random_batch, small_config
+from tests.support.kernels import use_kernels
 from tests.support.ranks import run_ranks
 
 CPU, FP32, BF16 = torch.device("cpu"), torch.float32, torch.bfloat16
@@ -41,7 +43,7 @@ def assert_all_match(dtype, rows, width):
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 def test_every_kernel_is_installed(dtype):
-    kernels.configure("auto", CPU, dtype, False)
+    use_kernels("auto", dtype)
     assert current().offered.keys() == KERNELS.keys()
     assert not any(check.disagreement(name, kernel, CPU, dtype) for name, kernel in KERNELS.items())
 
@@ -102,7 +104,10 @@ def test_mixed_precisions_never_reach_the_tiles():
     for name, call in [
         ("matmul", (wide, narrow, None, 1.0, 0.0)),
         ("matmul_into_", (narrow, wide, wide, False)),
-        ("attention_forward", (wide[None, None], wide[None, None], narrow[None, None], None, 0)),
+        (
+            "attention_forward",
+            (wide[None, None], wide[None, None], narrow[None, None], None, KernelOptions(0)),
+        ),
     ]:
         with pytest.raises(AssertionError, match="overrun"):
             KERNELS[name](*call)
@@ -146,7 +151,7 @@ def test_attention_split_by_query_head(threads):
 
 def test_a_matrix_gets_the_same_bits_alone_or_among_others(threads):
     threads(2)
-    kernels.configure("auto", CPU, FP32, False)
+    use_kernels("auto", FP32)
     together = list(torch.randn(6, 150, 203, generator=torch.Generator().manual_seed(0)))
     alone = together[0].clone()
     for matrices in together, alone:
@@ -184,7 +189,9 @@ def test_a_nan_is_never_hidden(dtype):
     for kind, pair in itertools.product(ACTIVATIONS, ([x, ones], [ones, x])):
         assert KERNELS["activation_forward"](torch.cat(pair, 1), kind, 7.0)[3].isnan().any()
     assert KERNELS["rms_norm_forward"](x, ones[0], 1e-5)[3].isnan().all()
-    out, _ = KERNELS["attention_forward"](torch.ones_like(heads), heads, torch.ones_like(heads), None, 0)
+    out, _ = KERNELS["attention_forward"](
+        torch.ones_like(heads), heads, torch.ones_like(heads), None, KernelOptions(0)
+    )
     assert out[0, 3:].isnan().all()
     assert KERNELS["sum_of_squares"](x.float().flatten()).isnan()
 

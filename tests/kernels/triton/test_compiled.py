@@ -5,7 +5,8 @@ import re
 import pytest
 import torch
 
-from pretrain.kernels.check import ALIGNED
+from pretrain.kernels.ops.attention import KernelOptions
+from pretrain.kernels.samples import ALIGNED
 from tests.support import triton
 from tests.support.triton import FP8, GROUPED, KERNELS, TARGETS, WITH_OPTIONS
 
@@ -76,7 +77,7 @@ def test_masked_attention_spills_less_than_the_version_that_an_h100_timed():
     """That one's key gradient spilled 304 bytes a thread, at head size 128 with Triton 3.6."""
     q, k, v = torch.zeros(1, 256, 8, 128, dtype=torch.bfloat16).split([4, 2, 2], 2)
     first = torch.zeros(1, 256, dtype=torch.int32)
-    call = q, q, k, v, q, torch.zeros(1, 4, 256), first, 0
+    call = q, q, k, v, q, torch.zeros(1, 4, 256), first, KernelOptions(0)
     with triton.worker(triton.compile_for, "sm_90") as run:
         spills = run(triton.spilled_bytes, "attention_backward", call)
     assert spills["_key_gradient"] <= 256

@@ -10,10 +10,11 @@ from pretrain import kernels
 from pretrain.comm.coding import encode_
 from pretrain.config.newton_schulz import PRESETS
 from pretrain.doctor import kernels as check
-from pretrain.kernels import reference
 from pretrain.kernels.blocks import chosen_blocks
-from pretrain.kernels.check import ALIGNED, Samples
+from pretrain.kernels.ops.attention import KernelOptions, backward_call
+from pretrain.kernels.ops.newton_schulz import plain_newton_schulz_
 from pretrain.kernels.registry import PLAIN
+from pretrain.kernels.samples import ALIGNED, Samples
 from pretrain.model.cache import KeyValueCache
 from pretrain.sharding.code_layout import CODE_SEGMENT, code_sizes
 from tests.support import triton
@@ -55,14 +56,14 @@ def test_the_start_up_check_passes_a_sound_kernel(run, name):
         ("logit_gradient_", 3, 8193),
         ("loss_and_gradient_", 3, 2 * 8192 + 3),
         ("loss_and_gradient_", 3, 8193),  # the padding alone is in the last block
-        ("dropout_add", 2, 2**15 + 5),
+        ("dropout_add_forward", 2, 2**15 + 5),
         ("add_rms_norm_forward", 3, 5001),
         ("norm_rope_forward_", 2, 1201),  # several programs share a token's heads
         ("norm_rope_backward_", 2, 1201),
         ("blend_backward", 3, 2051),
         ("gated_rows_backward", 2, 4 * 2051),
-        ("permute", 5, 2051),
-        ("combine", 5, 2051),
+        ("permute_forward", 5, 2051),
+        ("combine_forward", 5, 2051),
         ("combine_backward", 5, 2051),
         ("embedding_backward_", 150, 515),
     ],
@@ -216,9 +217,12 @@ def test_attention_under_random_masks(run, seed):
     first = (jumps * choose.randint(5, 40) + choose.randint(0, 1)).cumsum(1).int() - choose.randint(0, 30)
     (grad, q), (k, v) = samples.values(2, 1, queries, 2, size), samples.values(2, 1, keys, 1, size)
     shared_memory = choose.choice([SMALL, LARGE])
-    assert run(triton.call_fault, "attention_forward", (q, k, v, first, offset), shared_memory) is None
-    out, lse = PLAIN["attention_forward"](q, k, v, first, offset)
-    call = grad, q, k, v, out, lse, first, offset
+    assert (
+        run(triton.call_fault, "attention_forward", (q, k, v, first, KernelOptions(offset)), shared_memory)
+        is None
+    )
+    out, lse = PLAIN["attention_forward"](q, k, v, first, KernelOptions(offset))
+    call = grad, q, k, v, out, lse, first, KernelOptions(offset)
     assert run(triton.call_fault, "attention_backward", call, shared_memory) is None
 
 
@@ -227,9 +231,9 @@ def test_sparse_attention_beyond_one_tile(run, queries, block):
     samples, keys = Samples(CPU, torch.float32), 101
     q, (k, v) = samples.values(1, queries, 2, 5), samples.values(2, 1, keys, 1, 5)
     first = torch.where(torch.arange(keys - queries, keys) < 9, 0, 9)[None]
-    call = q, k, v, chosen_blocks(q, k, first, block, 1), keys - queries, None, None, block
+    call = q, k, v, chosen_blocks(q, k, first, block, 1), KernelOptions(keys - queries, block=block)
     assert run(triton.call_fault, "attention_forward", call, SMALL) is None
-    assert run(triton.call_fault, "attention_backward", samples.backward_of(*call), SMALL) is None
+    assert run(triton.call_fault, "attention_backward", backward_call(samples, *call), SMALL) is None
 
 
 def generate_with_a_cache(prompts, steps):
@@ -296,7 +300,7 @@ def products_in_attention(first, block=None):
     x, offered = torch.ones(1, 256, 1, 16), triton.offered(SMALL)
     dot = InterpreterBuilder.create_dot
     with patch.object(InterpreterBuilder, "create_dot", autospec=True, side_effect=dot) as spy:
-        mask = first, 0, None, None, block
+        mask = first, KernelOptions(0, block=block)
         offered["attention_backward"](x, x, x, x, *offered["attention_forward"](x, x, x, *mask), *mask)
     return spy.call_count
 
@@ -328,7 +332,7 @@ def test_newton_schulz_on_a_skewed_spectrum(run, dtype, tolerance):
     left, _, right = torch.linalg.svd(Samples(CPU, torch.float32).values(135, 170), full_matrices=False)
     matrix, steps = left / torch.arange(1, 136) @ right, [(3.4445, -4.775, 2.0315)] * 5
     exact = matrix.double()
-    reference.newton_schulz_(exact, steps, torch.float64)
+    plain_newton_schulz_(exact, steps, torch.float64)
     found = run(triton.with_kernels, orthogonalised, matrix, steps, dtype)
     assert (found - exact).norm() < tolerance * exact.norm()
 
@@ -336,7 +340,7 @@ def test_newton_schulz_on_a_skewed_spectrum(run, dtype, tolerance):
 def errors_in_fp16_and_bf16(matrix):
     steps, matrix = PRESETS["simple"], matrix.bfloat16().float()
     exact, in_fp16, in_bf16 = matrix.double(), matrix.clone(), matrix.clone()
-    reference.newton_schulz_(exact, steps, torch.float64)
+    plain_newton_schulz_(exact, steps, torch.float64)
     offered, coefficients = triton.offered(LARGE), [number for step in steps for number in step]
     assert offered["orthogonalize_"]([in_fp16], coefficients, torch.bfloat16) is None
     PLAIN["orthogonalize_"]([in_bf16], coefficients, torch.bfloat16)
@@ -376,8 +380,8 @@ def far_indexed_faults():
     offered, x = triton.offered(SMALL), Samples(CPU, torch.bfloat16).values(3, 64)
     far, slots = x.new_empty(2**25 + 3, 64), 2**25 + torch.arange(3, dtype=torch.int32)[:, None]
     far[-3:] = x
-    yield not torch.equal(offered["permute"](x, slots, len(far))[-3:], x)
-    yield not torch.equal(offered["combine"](far, slots, None), x)
+    yield not torch.equal(offered["permute_forward"](x, slots, len(far))[-3:], x)
+    yield not torch.equal(offered["combine_forward"](far, slots, None), x)
     apart = far.as_strided((3, 64), (2**30 + 16, 1)).copy_(x)
     exact, counts = x.double() @ x.double().T, torch.tensor([3])
     yield not torch.allclose(

@@ -4,6 +4,7 @@ A family can hold a model if writing its config and reading it back changes none
 and it has a name for each tensor.
 """
 
+from pretrain.arch.method import model_after_training
 from pretrain.arch.model import model_specs
 from pretrain.arch.traits import value_of
 from pretrain.checkpoint.hf.families import (  # noqa: F401  (they register themselves)
@@ -92,8 +93,8 @@ def _refuse_if_known(keys: set[str], fields: Fields) -> None:
 
 def to_transformers(model: ModelConfig, preferred: str | None = None) -> Fields:
     """The config of the plainest family that computes the same logits, or of `preferred` if it does."""
-    # The block of `mtp` serves only training.
-    misfits, model = {}, model.model_copy(update={"mtp": False, **folded_keys(model)})
+    model = model_after_training(model).model_copy(update=folded_keys(model))
+    misfits = {}
     for name in sorted(dict.fromkeys([*_PLAINEST, *FAMILIES]), key=lambda name: name != preferred):
         if not (family := family_named(name)).suits(model):
             continue

@@ -9,7 +9,7 @@ typedef Vec (*ByQuery)[QUERY_VECTORS];  // [anything, QUERIES], as vectors
 // For the two operands of any product here, if they are to be paired.
 static long room_needed(long padded) { return 2 * KEYS * max(KEYS, padded); }
 
-// What decides which keys a query sees. A `span` of 0 was not given; primitives.py calls it `block`.
+// What decides which keys a query sees. A `span` of 0 was not given; ops/attention.py calls it `block`.
 struct Mask {
     const Tensor& firsts;
     long offset, span;

@@ -1,4 +1,4 @@
-// Kernels that work a row at a time. primitives.py says what each computes; results come first.
+// Kernels that work a row at a time. Its file in ops/ says what each computes; results come first.
 #pragma once
 #include "vector.h"
 
@@ -306,7 +306,7 @@ extern "C" void gated_rows(const Tensor& y, const Tensor& grad_gates, const Tens
     });
 }
 
-// The other activations, in the order of reference.ACTIVATIONS
+// The other activations, in the order of ACTIVATIONS in ops/activations.py
 
 enum Activation { GEGLU, CLAMPED_GLU, RELU2, GELU, GELU_EXACT };
 

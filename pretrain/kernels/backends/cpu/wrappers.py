@@ -7,17 +7,13 @@ from torch import Tensor
 
 from pretrain.kernels.backends.cpu.build import call
 from pretrain.kernels.backends.results import by_query, starting_lse
-from pretrain.kernels.ops.newton_schulz import restart_span
-from pretrain.kernels.reference import ACTIVATIONS, GATED, NORM_FLOOR
-from pretrain.kernels.registry import Kernel
+from pretrain.kernels.ops.activations import ACTIVATIONS, GATED
+from pretrain.kernels.ops.attention import KernelOptions
+from pretrain.kernels.ops.newton_schulz import NORM_FLOOR, restart_span
+from pretrain.kernels.registry import Backend
 
-KERNELS: dict[str, Kernel] = {}
+KERNELS = Backend()
 _AMX = torch.cpu._is_amx_tile_supported()
-
-
-def _kernel(function: Kernel) -> Kernel:
-    KERNELS[function.__name__] = function
-    return function
 
 
 @overload
@@ -56,7 +52,7 @@ def _multiply(out: Tensor, a: Tensor, b: Tensor, add: Tensor | None, alpha: floa
     call("matmul", out, a, b, add, float(alpha), float(beta))
 
 
-@_kernel
+@KERNELS.kernel
 def matmul(a: Tensor, b: Tensor, add: Tensor | None, alpha: float, beta: float) -> Any:
     if _torch_is_better(a, b):
         return NotImplemented
@@ -66,7 +62,7 @@ def matmul(a: Tensor, b: Tensor, add: Tensor | None, alpha: float, beta: float) 
     return out
 
 
-@_kernel
+@KERNELS.kernel
 def matmul_into_(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> Any:
     if _torch_is_better(a, b):
         if not (accumulate and out.dtype != a.dtype and out.is_contiguous()):
@@ -76,7 +72,7 @@ def matmul_into_(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> Any:
     return _multiply(out, a, b, out.float() if accumulate else None, 1.0, 1.0)
 
 
-@_kernel
+@KERNELS.kernel
 def orthogonalize_(matrices: list[Tensor], coefficients: list[float], dtype: torch.dtype) -> Any:
     if dtype == torch.bfloat16 and _AMX:  # there a whole product of oneDNN's beats half of one of ours
         return NotImplemented
@@ -93,28 +89,28 @@ def orthogonalize_(matrices: list[Tensor], coefficients: list[float], dtype: tor
 # Norms and element-wise steps
 
 
-@_kernel
-def dropout_add(branch: Tensor, residual: Tensor | None, rate: float, keys: Tensor | None) -> Tensor:
+@KERNELS.kernel
+def dropout_add_forward(branch: Tensor, residual: Tensor | None, rate: float, keys: Tensor | None) -> Tensor:
     total = _like(branch)
     call("dropout_add", _table(total), _table(branch), _table(residual), rate, keys)
     return total
 
 
-@_kernel
+@KERNELS.kernel
 def row_dots(a: Tensor, b: Tensor, weight: Tensor | None = None) -> Tensor:
     dots = a.new_empty(a.shape[:-1], dtype=torch.float32)
     call("row_dots", dots.view(-1), _table(a), _table(b), _rows(weight))
     return dots
 
 
-@_kernel
+@KERNELS.kernel
 def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, scale: Tensor | None = None) -> Tensor:
     normed, whole = _like(x), None if scale is None else scale.flatten()
     call("rms_norm_forward", _table(normed), _table(x), None, None, _rows(weight), eps, 0.0, None, whole)
     return normed
 
 
-@_kernel
+@KERNELS.kernel
 def add_rms_norm_forward(
     residual: Tensor, branch: Tensor, weight: Tensor, eps: float, rate: float, keys: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -124,7 +120,7 @@ def add_rms_norm_forward(
     return total, normed
 
 
-@_kernel
+@KERNELS.kernel
 def rms_norm_backward(
     grad: Tensor,
     grad_total: Tensor | None,
@@ -142,7 +138,7 @@ def rms_norm_backward(
     return grad_x
 
 
-@_kernel
+@KERNELS.kernel
 def layer_norm_forward(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     normed = _like(x)
     call(
@@ -157,7 +153,7 @@ def layer_norm_forward(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> T
     return normed
 
 
-@_kernel
+@KERNELS.kernel
 def add_layer_norm_forward(
     residual: Tensor,
     branch: Tensor,
@@ -173,7 +169,7 @@ def add_layer_norm_forward(
     return total, normed
 
 
-@_kernel
+@KERNELS.kernel
 def layer_norm_backward(
     grad: Tensor,
     grad_total: Tensor | None,
@@ -194,7 +190,7 @@ def _angles(cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor | None, Tens
     return (None, None) if cos is None or sin is None else (_rows(cos.float()), _rows(sin.float()))
 
 
-@_kernel
+@KERNELS.kernel
 def norm_rope_forward_(
     out: Tensor,
     x: Tensor,
@@ -207,7 +203,7 @@ def norm_rope_forward_(
     call("norm_rope_forward", out, _rows(x), _rows(weight), eps, *_angles(cos, sin))
 
 
-@_kernel
+@KERNELS.kernel
 def norm_rope_backward_(
     grad_x: Tensor,
     grad: Tensor,
@@ -229,56 +225,56 @@ def _halves(joined: Tensor) -> tuple[Tensor, ...]:
     return _rows(torch.atleast_2d(joined).flatten(0, -2)).tensor_split(2, 1)
 
 
-@_kernel
+@KERNELS.kernel
 def swiglu_forward(joined: Tensor) -> Tensor:
     y = joined.new_empty(*joined.shape[:-1], joined.shape[-1] // 2)
     call("swiglu_forward", _table(y), *_halves(joined))
     return y
 
 
-@_kernel
+@KERNELS.kernel
 def swiglu_backward(grad: Tensor, joined: Tensor) -> Tensor:
     grad_joined = _like(joined)
     call("swiglu_backward", *_halves(grad_joined), _table(grad), *_halves(joined))
     return grad_joined
 
 
-@_kernel
+@KERNELS.kernel
 def activation_forward(x: Tensor, kind: str, limit: float) -> Tensor:
     y = x.new_empty(*x.shape[:-1], x.shape[-1] // (1 + (kind in GATED)))
     call("activation", _table(y), None, _table(x), ACTIVATIONS.index(kind), limit)
     return y
 
 
-@_kernel
+@KERNELS.kernel
 def activation_backward(grad: Tensor, x: Tensor, kind: str, limit: float) -> Tensor:
     grad_x = _like(x)
     call("activation", *map(_table, (grad, grad_x, x)), ACTIVATIONS.index(kind), limit)
     return grad_x
 
 
-@_kernel
+@KERNELS.kernel
 def gate_forward(x: Tensor, gate: Tensor) -> Tensor:
     y = _like(x)
     call("gate_forward", *map(_table, (y, x, gate)))
     return y
 
 
-@_kernel
+@KERNELS.kernel
 def gate_backward(grad: Tensor, x: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
     grads = _like(x), _like(gate)
     call("gate_backward", *map(_table, (*grads, grad, x, gate)))
     return grads
 
 
-@_kernel
+@KERNELS.kernel
 def blend_forward(streams: Tensor, a: Tensor, b: Tensor) -> Tensor:
     y = streams.new_empty(*streams.shape[:-1], streams.shape[-1] // 2)
     call("blend_forward", _table(y), *_halves(streams), a.item(), b.item())
     return y
 
 
-@_kernel
+@KERNELS.kernel
 def blend_backward(
     grad: Tensor, grad_first: Tensor, streams: Tensor, a: Tensor, b: Tensor, grad_a: Tensor, grad_b: Tensor
 ) -> Tensor:
@@ -290,14 +286,14 @@ def blend_backward(
     return grad_streams
 
 
-@_kernel
+@KERNELS.kernel
 def gated_rows_forward(v: Tensor, gates: Tensor, ids: Tensor, table: Tensor, scale: float) -> Tensor:
     y = _like(v)
     call("gated_rows", y, None, _rows(v), gates, ids, _rows(table), scale)
     return y
 
 
-@_kernel
+@KERNELS.kernel
 def gated_rows_backward(
     grad: Tensor, gates: Tensor, ids: Tensor, table: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
@@ -325,26 +321,23 @@ def _first_keys(first: Tensor | None, q: Tensor, block: int | None) -> Tensor | 
     return _rows(first.int()) if block else first.int().expand(q.shape[:2])
 
 
-@_kernel
+@KERNELS.kernel
 def attention_forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     first: Tensor | None,
-    offset: int,
-    scale: float | None = None,
-    softcap: float | None = None,
-    block: int | None = None,
-    value_size: int | None = None,
+    options: KernelOptions,
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    offset, scale, softcap, block, _ = options
     out, lse = by_query(q, v.shape[3], block), starting_lse(q, sinks)
     inputs = *_attention_inputs(q, k, v), _first_keys(first, q, block)
     call("attention_forward", out, lse, *inputs, offset, *_options(scale, softcap), block or 0)
     return out.to(q.dtype), lse
 
 
-@_kernel
+@KERNELS.kernel
 def attention_backward(
     grad: Tensor,
     q: Tensor,
@@ -353,12 +346,9 @@ def attention_backward(
     out: Tensor,
     lse: Tensor,
     first: Tensor | None,
-    offset: int,
-    scale: float | None = None,
-    softcap: float | None = None,
-    block: int | None = None,
-    value_size: int | None = None,
+    options: KernelOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    offset, scale, softcap, block, _ = options
     batch, keys, key_heads, size = k.shape
     # A task is one key head, unless that would leave threads idle. Then it is one query head.
     split = (
@@ -377,14 +367,14 @@ def attention_backward(
 # The head and experts
 
 
-@_kernel
+@KERNELS.kernel
 def logit_statistics(logits: Tensor, targets: Tensor, softcap: float | None = None) -> Tensor:
     statistics = logits.new_empty(3, len(targets), dtype=torch.float32)
     call("logit_statistics", statistics, logits, targets.long(), *_options(softcap))
     return statistics
 
 
-@_kernel
+@KERNELS.kernel
 def logit_gradient_(
     logits: Tensor,
     targets: Tensor,
@@ -397,21 +387,21 @@ def logit_gradient_(
     call("logit_gradient", logits, *by_row, *_options(softcap))
 
 
-@_kernel
-def permute(x: Tensor, slots: Tensor, rows: int) -> Tensor:
+@KERNELS.kernel
+def permute_forward(x: Tensor, slots: Tensor, rows: int) -> Tensor:
     out = x.new_empty(rows, x.shape[1])
     call("spread", out, None, _rows(x), None, slots.long(), None)
     return out
 
 
-@_kernel
-def combine(y: Tensor, slots: Tensor, gates: Tensor | None) -> Tensor:
+@KERNELS.kernel
+def combine_forward(y: Tensor, slots: Tensor, gates: Tensor | None) -> Tensor:
     out = y.new_empty(len(slots), y.shape[1])
     call("combine", out, _rows(y), slots.long(), None if gates is None else gates.float())
     return out
 
 
-@_kernel
+@KERNELS.kernel
 def combine_backward(grad: Tensor, y: Tensor, slots: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
     grad_y, grad_gates = _like(y), gates.new_empty(gates.shape, dtype=torch.float32)
     call("spread", grad_y, grad_gates, _rows(grad), _rows(y), slots.long(), gates.float())
@@ -427,13 +417,13 @@ def _update(name: str, *arguments: Any) -> None:
     call(name, *arguments)
 
 
-@_kernel
+@KERNELS.kernel
 def muon_momentum_(grad: Tensor, momentum: Tensor, rates: Tensor, nesterov: bool) -> None:
     clip, *_, beta, _ = rates.tolist()
     _update("muon_momentum", grad, momentum, clip, beta, nesterov)
 
 
-@_kernel
+@KERNELS.kernel
 def apply_update_(
     master: Tensor,
     update: Tensor,
@@ -447,7 +437,7 @@ def apply_update_(
     _update("apply_update", master, update, 1 - lr * decay, lr * scale, copy)
 
 
-@_kernel
+@KERNELS.kernel
 def adamw_(
     master: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, rates: Tensor, *constants: Any
 ) -> None:
@@ -456,7 +446,7 @@ def adamw_(
     _update("adamw", *state, clip, lr_scale * lr, *map(float, averaging_and_decay), int(count), copy)
 
 
-@_kernel
+@KERNELS.kernel
 def sum_of_squares(flat: Tensor) -> Tensor:
     partial = flat.new_empty(1 + flat.numel() // 2**16, dtype=torch.float64)
     call("sum_of_squares", partial, flat.reshape(-1).contiguous())

@@ -6,66 +6,18 @@ projection where they lie, and the grouped products and the head follow strides.
 copied: a model gives none. copy_engine.py is a backend of its own, which is tried before this one.
 """
 
+import importlib
+import pkgutil
+
 import torch
 
-from pretrain.kernels.backends.triton import (
-    attention,
-    coding,
-    elementwise,
-    fp8,
-    grouped,
-    head,
-    norms,
-    rope,
-    rows,
-    symmetric,
-)
-from pretrain.kernels.registry import Kernel
+from pretrain.kernels.registry import Backend
+
+TRITON = Backend()
 
 
-def load(device: torch.device) -> dict[str, Kernel]:
-    kernels: list[Kernel] = [
-        attention.attention_forward,
-        attention.attention_backward,
-        coding.decode_weights_,
-        elementwise.swiglu_forward,
-        elementwise.swiglu_backward,
-        elementwise.swiglu_forward_with_maxima,
-        elementwise.swiglu_backward_with_maxima,
-        elementwise.activation_forward,
-        elementwise.activation_backward,
-        elementwise.gate_forward,
-        elementwise.gate_backward,
-        elementwise.blend_forward,
-        elementwise.blend_backward,
-        elementwise.add_into_,
-        fp8.quantize,
-        elementwise.muon_momentum_,
-        elementwise.apply_update_,
-        elementwise.adamw_,
-        elementwise.sum_of_squares,
-        head.logit_statistics,
-        head.logit_gradient_,
-        head.loss_and_gradient_,
-        norms.dropout_add,
-        norms.row_dots,
-        norms.rms_norm_forward,
-        norms.add_rms_norm_forward,
-        norms.rms_norm_backward,
-        norms.layer_norm_forward,
-        norms.add_layer_norm_forward,
-        norms.layer_norm_backward,
-        symmetric.symmetric_matmul,
-        symmetric.orthogonalize_,
-        grouped.grouped_matmul,
-        grouped.grouped_weight_gradient_,
-        rope.norm_rope_forward_,
-        rope.norm_rope_backward_,
-        rows.permute,
-        rows.combine,
-        rows.combine_backward,
-        rows.gated_rows_forward,
-        rows.gated_rows_backward,
-        rows.embedding_backward_,
-    ]
-    return {kernel.__name__: kernel for kernel in kernels}
+def load(device: torch.device) -> Backend:
+    for module in pkgutil.iter_modules(__path__):
+        if module.name != "copy_engine":
+            importlib.import_module(f"{__name__}.{module.name}")
+    return TRITON

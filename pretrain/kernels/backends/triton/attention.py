@@ -19,6 +19,7 @@ from torch import Tensor
 
 from pretrain.kernels.backends.results import by_query, starting_lse
 from pretrain.kernels.backends.strides import spaced, spaced_with_gaps
+from pretrain.kernels.backends.triton import TRITON
 from pretrain.kernels.backends.triton.tiles import (
     block_for,
     blocks,
@@ -31,6 +32,7 @@ from pretrain.kernels.backends.triton.tiles import (
     soft_cap,
     span,
 )
+from pretrain.kernels.ops.attention import KernelOptions
 
 LARGEST_HEAD = 256
 _LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept in base 2, the hardware's exponential
@@ -296,18 +298,16 @@ def _grid(x: Tensor, tile: dict[str, int]) -> tuple[int]:
     return (x.shape[0] * x.shape[2] * blocks(x.shape[1], tile["OWN"]),)
 
 
+@TRITON.kernel
 def attention_forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     first: Tensor | None,
-    offset: int,
-    scale: float | None = None,
-    softcap: float | None = None,
-    block: int | None = None,
-    value_size: int | None = None,
+    options: KernelOptions,
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    offset, scale, softcap, block, _ = options
     batch, queries, heads, size = q.shape
     if size > LARGEST_HEAD:
         return NotImplemented
@@ -327,6 +327,7 @@ def attention_forward(
     return out.to(q.dtype), lse
 
 
+@TRITON.kernel
 def attention_backward(
     grad: Tensor,
     q: Tensor,
@@ -335,12 +336,9 @@ def attention_backward(
     out: Tensor,
     lse: Tensor,
     first: Tensor | None,
-    offset: int,
-    scale: float | None = None,
-    softcap: float | None = None,
-    block: int | None = None,
-    value_size: int | None = None,
+    options: KernelOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    offset, scale, softcap, block, _ = options
     if q.shape[3] > LARGEST_HEAD:
         return NotImplemented
     tile = _tile(q.shape[3], v.shape[3], q.dtype.itemsize, has_room(q.device), True)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pretrain.kernels.backends.triton import TRITON
 from pretrain.kernels.backends.triton.tiles import GRID_HEIGHT, blocks, program, span
 from pretrain.sharding.code_layout import CODE_BLOCK, CODE_SEGMENT, ESCAPE, code_sizes
 
@@ -46,6 +47,7 @@ def _decode(
     tl.store(Bits + program(1) * length + weight, bits.to(tl.int16), has_group[:, None])
 
 
+@TRITON.kernel
 def decode_weights_(bits: Tensor, codes: Tensor) -> None:
     shards, length = bits.shape
     if shards > GRID_HEIGHT:

@@ -13,18 +13,19 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pretrain.kernels.backends.triton.grouped import counts_block
 from pretrain.kernels.backends.triton.tiles import GRID_HEIGHT, blocks, load_fp32, packed
-from pretrain.kernels.registry import Kernel
+from pretrain.kernels.registry import Backend, Kernel
 
 _GENERATIONS = 9, 10  # four stages of a product take 192 KiB of shared memory, and sm_120 has 99
 _PRODUCT = {"ROWS": 128, "COLUMNS": 256, "STEP": 64, "num_warps": 8, "num_stages": 4}
 _GRADIENT = {"ROWS": 128, "COLUMNS": 128, "STEP": 64, "num_warps": 4, "num_stages": 3}
+TMA = Backend()
 
 
 def load(device: torch.device) -> dict[str, Kernel]:
     nvidia = device.type == "cuda" and not torch.version.hip
     if not nvidia or torch.cuda.get_device_capability(device)[0] not in _GENERATIONS:
         return {}
-    return {"grouped_matmul": grouped_matmul, "grouped_weight_gradient_": grouped_weight_gradient_}
+    return TMA
 
 
 def _is_served(x: Tensor, dtype: torch.dtype = torch.bfloat16) -> bool:
@@ -72,6 +73,7 @@ def _grouped(
         tl.store(Out + rows * width + columns, total, (rows < end) & (columns < width))
 
 
+@TMA.kernel
 def grouped_matmul(
     x: Tensor, weight: Tensor, counts: Tensor, backward: bool, bias: Tensor | None = None
 ) -> Tensor:
@@ -112,6 +114,7 @@ def _grouped_gradient(
     Total.atomic_add([expert + top // height * experts, top % height, left], total.reshape(1, ROWS, COLUMNS))
 
 
+@TMA.kernel
 def grouped_weight_gradient_(grad_weight: Tensor, grad: Tensor, x: Tensor, counts: Tensor) -> Any:
     (matrices, height, width), experts = grad_weight.shape, counts.shape[0]
     rows, columns, step = _GRADIENT["ROWS"], _GRADIENT["COLUMNS"], _GRADIENT["STEP"]

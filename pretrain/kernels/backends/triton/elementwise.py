@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pretrain.kernels import fp8
+from pretrain.kernels.backends.triton import TRITON
 from pretrain.kernels.backends.triton.tiles import blocks, load_fp32, magnitude, program, span
-from pretrain.kernels.reference import CLAMPED_GLU_ALPHA, GATED
+from pretrain.kernels.ops import fp8
+from pretrain.kernels.ops.activations import CLAMPED_GLU_ALPHA, GATED
 
 _BLOCK, _MAXIMA = tl.constexpr(fp8.BLOCK), tl.constexpr(fp8.MAXIMA)
 _ALPHA = tl.constexpr(CLAMPED_GLU_ALPHA)
@@ -49,23 +50,27 @@ def _swiglu(size, Hidden, Joined, GradJoined, Maxima, WIDTH: tl.constexpr):
         tl.atomic_max(Maxima + tl.program_id(0) % _MAXIMA, stored, sem="relaxed")
 
 
+@TRITON.kernel
 def swiglu_forward(joined: Tensor, maxima: Tensor | None = None) -> Tensor:
     hidden = joined.new_empty(*joined.shape[:-1], joined.shape[-1] // 2)
     _launch(_swiglu, hidden, joined.contiguous(), None, maxima, hidden.shape[-1])
     return hidden
 
 
+@TRITON.kernel
 def swiglu_backward(grad: Tensor, joined: Tensor, maxima: Tensor | None = None) -> Tensor:
     grad_joined = joined.new_empty(joined.shape)
     _launch(_swiglu, grad.contiguous(), joined.contiguous(), grad_joined, maxima, grad.shape[-1])
     return grad_joined
 
 
+@TRITON.kernel
 def swiglu_forward_with_maxima(joined: Tensor) -> tuple[Tensor, Tensor]:
     maxima = joined.new_zeros(fp8.MAXIMA, dtype=torch.float32)
     return swiglu_forward(joined, maxima), maxima
 
 
+@TRITON.kernel
 def swiglu_backward_with_maxima(grad: Tensor, joined: Tensor) -> tuple[Tensor, Tensor]:
     maxima = joined.new_zeros(fp8.MAXIMA, dtype=torch.float32)
     return swiglu_backward(grad, joined, maxima), maxima
@@ -113,6 +118,7 @@ def _activation(size, Hidden, X, GradX, limit, KIND: tl.constexpr, WIDTH: tl.con
             tl.store(GradX + gate_at + WIDTH, grad * up_slope, inside)
 
 
+@TRITON.kernel
 def activation_forward(x: Tensor, kind: str, limit: float) -> Tensor:
     width = x.shape[-1] // 2 if kind in GATED else None
     hidden = x.new_empty(*x.shape[:-1], x.shape[-1] if width is None else width)
@@ -120,6 +126,7 @@ def activation_forward(x: Tensor, kind: str, limit: float) -> Tensor:
     return hidden
 
 
+@TRITON.kernel
 def activation_backward(grad: Tensor, x: Tensor, kind: str, limit: float) -> Tensor:
     grad_x, width = x.new_empty(x.shape), grad.shape[-1] if kind in GATED else None
     _launch(_activation, grad.contiguous(), x.contiguous(), grad_x, limit, kind, width)
@@ -139,12 +146,14 @@ def _gate(size, Y, X, Gate, GradX, GradGate):
         tl.store(GradGate + at, passed * (1 - sigmoid) * x, inside)
 
 
+@TRITON.kernel
 def gate_forward(x: Tensor, gate: Tensor) -> Tensor:
     y = x.new_empty(x.shape)
     _launch(_gate, y, x.contiguous(), gate.contiguous(), None, None)
     return y
 
 
+@TRITON.kernel
 def gate_backward(grad: Tensor, x: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
     grads = x.new_empty(x.shape), x.new_empty(x.shape)
     _launch(_gate, grad.contiguous(), x.contiguous(), gate.contiguous(), *grads)
@@ -170,12 +179,14 @@ def _blend(size, Y, Streams, A, B, Past, GradStreams, Sums, strides, WIDTH: tl.c
         tl.store(Sums + 2 * program(0) + 1, tl.sum(grad * first))
 
 
+@TRITON.kernel
 def blend_forward(streams: Tensor, a: Tensor, b: Tensor) -> Tensor:
     y = streams.new_empty(len(streams), streams.shape[1] // 2)
     _launch(_blend, y, streams.contiguous(), a, b, None, None, None, None, y.shape[1])
     return y
 
 
+@TRITON.kernel
 def blend_backward(
     grad: Tensor, grad_first: Tensor, streams: Tensor, a: Tensor, b: Tensor, grad_a: Tensor, grad_b: Tensor
 ) -> Tensor:
@@ -194,6 +205,7 @@ def _add(size, Total, X):
     tl.store(Total + at, load_fp32(Total + at, inside) + load_fp32(X + at, inside), inside)
 
 
+@TRITON.kernel
 def add_into_(total: Tensor, x: Tensor) -> None:
     _launch(_add, total, x.contiguous())
 
@@ -217,6 +229,7 @@ def _momentum(size, Grad, Momentum, Rates, NESTEROV: tl.constexpr):
     tl.store(Grad + at, beta * momentum + fresh if NESTEROV else momentum, inside)
 
 
+@TRITON.kernel
 def muon_momentum_(grad: Tensor, momentum: Tensor, rates: Tensor, nesterov: bool) -> None:
     _launch(_momentum, grad, momentum, rates, nesterov)
 
@@ -237,6 +250,7 @@ def _update(size, Master, Copy, Update, Rates, lr_scale, scale, decay):
     )
 
 
+@TRITON.kernel
 def apply_update_(
     master: Tensor,
     update: Tensor,
@@ -261,6 +275,7 @@ def _adamw(size, Master, Copy, Grad, Mean, Variance, Rates, lr_scale, betas, sha
     _descend(Master, Copy, at, inside, lr_scale * _rate(Rates, 1), _rate(Rates, 2), decay, update)
 
 
+@TRITON.kernel
 def adamw_(
     master: Tensor,
     grad: Tensor,
@@ -285,6 +300,7 @@ def _squares(size, Flat, Sums):
     tl.store(Sums + program(0), tl.sum(x * x))
 
 
+@TRITON.kernel
 def sum_of_squares(flat: Tensor) -> Tensor:
     sums = flat.new_empty(blocks(len(flat), _BLOCK.value), dtype=torch.float64)
     _launch(_squares, flat, sums)

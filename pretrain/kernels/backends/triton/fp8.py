@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pretrain.kernels import fp8
+from pretrain.kernels.backends.triton import TRITON
 from pretrain.kernels.backends.triton.tiles import GRID_HEIGHT, blocks, load_fp32, magnitude, program, span
+from pretrain.kernels.ops import fp8
 
 _MAXIMA, _SMALLEST = tl.constexpr(fp8.MAXIMA), tl.constexpr(fp8.SMALLEST)
 _SIDE = 128
@@ -58,6 +59,7 @@ def _limits(dtype: torch.dtype) -> tuple[int, float]:
 _LIMITS = {gradient: _limits(fp8.fp8_dtype(gradient)) for gradient in (False, True)}
 
 
+@TRITON.kernel
 def quantize(x: Tensor, maxima: Tensor | None, gradient: bool, counts: Tensor) -> Any:
     (height, width), x = x.shape, x.contiguous()
     if not x.numel() or blocks(height, _SIDE) > GRID_HEIGHT:

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pretrain.kernels.backends.triton import TRITON
 from pretrain.kernels.backends.triton.tiles import (
     GRID_HEIGHT,
     block_for,
@@ -101,6 +102,7 @@ def _grouped(
         tl.store(out + columns, total, (rows < end) & (columns < width))
 
 
+@TRITON.kernel
 def grouped_matmul(
     x: Tensor, weight: Tensor, counts: Tensor, backward: bool, bias: Tensor | None = None
 ) -> Tensor:
@@ -133,6 +135,7 @@ def _grouped_gradient(
     tl.store(sums, load_fp32(sums, inside) + total, inside)
 
 
+@TRITON.kernel
 def grouped_weight_gradient_(grad_weight: Tensor, grad: Tensor, x: Tensor, counts: Tensor) -> Any:
     (matrices, height, width), experts, tile = grad_weight.shape, counts.shape[0], _tile(x)
     if matrices > GRID_HEIGHT:

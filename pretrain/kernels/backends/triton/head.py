@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pretrain.kernels.backends.triton import TRITON
 from pretrain.kernels.backends.triton.tiles import (
     blocks,
     cap_slope,
@@ -53,6 +54,7 @@ def _statistics(Logits, Targets, Out, tokens, width, stride, cap):
     tl.store(Out + token + tokens + tokens, chosen)
 
 
+@TRITON.kernel
 def logit_statistics(logits: Tensor, targets: Tensor, softcap: float | None = None) -> Tensor:
     out = logits.new_empty(3, len(logits), dtype=torch.float32)
     sizes = *logits.shape, logits.stride(0)
@@ -80,6 +82,7 @@ def _gradient(Logits, Targets, Lse, SoftmaxScale, TargetScale, width, stride, ca
         _replace(row, columns, columns < width, target, lse, softmax_scale, target_scale, cap)
 
 
+@TRITON.kernel
 def logit_gradient_(
     logits: Tensor,
     targets: Tensor,
@@ -122,6 +125,7 @@ def _loss_and_gradient(
     tl.store(Statistics + token + tokens + tokens, chosen)
 
 
+@TRITON.kernel
 def loss_and_gradient_(
     logits: Tensor,
     vocabulary: int,

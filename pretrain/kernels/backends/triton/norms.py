@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pretrain.kernels.backends.triton import TRITON
 from pretrain.kernels.backends.triton.tiles import block_for, blocks, load_fp32, packed, program, span
-from pretrain.kernels.reference import dropout_threshold
+from pretrain.kernels.ops.dropout import dropout_threshold
 
 WIDEST = 2**15  # a norm holds whole rows in registers, and leaves wider ones to torch
 _PARTIAL_SUMS = 512  # of the weight's gradient: one a program, added up afterwards in a fixed order
@@ -30,7 +31,7 @@ def _mix(x):
 
 @triton.jit
 def _hash(keys, columns):
-    """The 24 bits that `reference.dropout_mask` compares."""
+    """The 24 bits that `dropout_mask` compares."""
     low, high = keys.to(tl.uint32), (keys >> 32).to(tl.uint32)
     return (_mix(_mix(low ^ columns.to(tl.uint32)) ^ high) >> 8).to(tl.int32)
 
@@ -89,7 +90,8 @@ def _add_and_norm(
     return total, normed
 
 
-def dropout_add(branch: Tensor, residual: Tensor | None, rate: float, keys: Tensor | None) -> Tensor:
+@TRITON.kernel
+def dropout_add_forward(branch: Tensor, residual: Tensor | None, rate: float, keys: Tensor | None) -> Tensor:
     return _add_and_norm(branch, residual, None, 0.0, rate, keys)[0]
 
 
@@ -103,6 +105,7 @@ def _dots(A, B, Weight, Dots, tokens, width, ROWS: tl.constexpr, COLUMNS: tl.con
     tl.store(Dots + rows, tl.sum(products, 1, keep_dims=True), rows < tokens)
 
 
+@TRITON.kernel
 def row_dots(a: Tensor, b: Tensor, weight: Tensor | None = None) -> Tensor:
     if (width := a.shape[-1]) > WIDEST:
         return NotImplemented
@@ -111,12 +114,14 @@ def row_dots(a: Tensor, b: Tensor, weight: Tensor | None = None) -> Tensor:
     return dots
 
 
+@TRITON.kernel
 def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, scale: Tensor | None = None) -> Tensor:
     if len(weight) > WIDEST:
         return NotImplemented
     return _add_and_norm(x, None, weight, eps, 0.0, None, None, scale)[1]
 
 
+@TRITON.kernel
 def add_rms_norm_forward(
     residual: Tensor, branch: Tensor, weight: Tensor, eps: float, rate: float, keys: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -151,6 +156,7 @@ def _backward(
     tl.store(Sums + program(0) * width + columns, tl.sum(grad_weight, 0, keep_dims=True), columns < width)
 
 
+@TRITON.kernel
 def rms_norm_backward(
     grad: Tensor,
     grad_total: Tensor | None,
@@ -180,10 +186,12 @@ def _standardised(x, inside, width, eps):
     return centred * scale, scale
 
 
+@TRITON.kernel
 def layer_norm_forward(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     return NotImplemented if len(weight) > WIDEST else _add_and_norm(x, None, weight, eps, 0.0, None, bias)[1]
 
 
+@TRITON.kernel
 def add_layer_norm_forward(
     residual: Tensor,
     branch: Tensor,
@@ -224,6 +232,7 @@ def _layer_backward(
     tl.store(sums + width, tl.sum(grad_bias, 0, keep_dims=True), columns < width)
 
 
+@TRITON.kernel
 def layer_norm_backward(
     grad: Tensor,
     grad_total: Tensor | None,

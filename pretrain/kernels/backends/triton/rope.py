@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pretrain.kernels.backends.strides import head_spacing, spaced
-from pretrain.kernels.backends.triton import norms
+from pretrain.kernels.backends.triton import TRITON, norms
 from pretrain.kernels.backends.triton.tiles import block_for, blocks, load_fp32, packed, program, span
 
 _PARTIAL_SUMS = 2048
@@ -116,6 +116,7 @@ def _forward(
     tl.store(out + apart, right, inside)
 
 
+@TRITON.kernel
 def norm_rope_forward_(
     out: Tensor, x: Tensor, weight: Tensor | None, eps: float, cos: Any, sin: Any, rotary: int | None = None
 ) -> Any:
@@ -158,6 +159,7 @@ def _backward(
     tl.store(sums + apart, tl.sum(right_sum, 0, keep_dims=True), pair < HALF)
 
 
+@TRITON.kernel
 def norm_rope_backward_(
     grad_x: Tensor,
     grad: Tensor,

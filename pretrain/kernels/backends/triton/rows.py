@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pretrain.kernels.backends.strides import spaced
+from pretrain.kernels.backends.triton import TRITON
 from pretrain.kernels.backends.triton.tiles import block_for, blocks, load_fp32, packed, program, span
 
 _MOST_COLUMNS = 2048
@@ -29,13 +30,15 @@ def _spread(X, Slots, Gates, Y, Out, GradGates, width, CHOICES: tl.constexpr, CO
         tl.store(GradGates + choice, tl.sum(grad_gate))
 
 
-def permute(x: Tensor, slots: Tensor, rows: int) -> Tensor:
+@TRITON.kernel
+def permute_forward(x: Tensor, slots: Tensor, rows: int) -> Tensor:
     width, out = x.shape[1], x.new_empty(rows, x.shape[1])
     tile = slots.shape[1], block_for(width, _MOST_COLUMNS)
     _spread[(slots.numel(),)](*packed(x, slots), None, None, out, None, width, *tile)
     return out
 
 
+@TRITON.kernel
 def combine_backward(grad: Tensor, y: Tensor, slots: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
     width, grads = y.shape[1], (y.new_empty(y.shape), gates.new_empty(gates.shape))
     tile = slots.shape[1], block_for(width, _MOST_COLUMNS)
@@ -54,7 +57,8 @@ def _gather(Y, Slots, Gates, Out, width, CHOICES: tl.constexpr, COLUMNS: tl.cons
     tl.store(Out + token * width + columns, total, columns < width)
 
 
-def combine(y: Tensor, slots: Tensor, gates: Tensor | None) -> Tensor:
+@TRITON.kernel
+def combine_forward(y: Tensor, slots: Tensor, gates: Tensor | None) -> Tensor:
     (tokens, choices), width = slots.shape, y.shape[1]
     out, columns = y.new_empty(tokens, width), block_for(width, _MOST_COLUMNS)
     _gather[tokens, blocks(width, columns)](*packed(y, slots, gates), out, width, choices, columns)
@@ -86,6 +90,7 @@ def _gated(
         tl.store(GradGates + rows, scale * sigmoid * (1 - sigmoid) * tl.sum(dots, 1, keep_dims=True), real)
 
 
+@TRITON.kernel
 def gated_rows_forward(
     v: Tensor, gates: Tensor, ids: Tensor, table: Tensor, scale: float, grad_gates: Tensor | None = None
 ) -> Tensor:
@@ -97,6 +102,7 @@ def gated_rows_forward(
     return y
 
 
+@TRITON.kernel
 def gated_rows_backward(
     grad: Tensor, gates: Tensor, ids: Tensor, table: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
@@ -119,6 +125,7 @@ def _sum_by_id(Total, Grad, Ids, Order, Ends, vocabulary, width, ROWS: tl.conste
         tl.store(sums, load_fp32(sums, columns < width) + tl.sum(total, 0), columns < width)
 
 
+@TRITON.kernel
 def embedding_backward_(grad_weight: Tensor, grad: Tensor, ids: Tensor) -> None:
     ids, order = ids.sort(stable=True)
     ends, columns = torch.searchsorted(ids, ids, right=True), block_for(grad.shape[1], 512)

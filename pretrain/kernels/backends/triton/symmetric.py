@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pretrain.kernels.backends.triton import TRITON
 from pretrain.kernels.backends.triton.tiles import (
     GRID_HEIGHT,
     blocks,
@@ -68,6 +69,7 @@ def _symmetric(
         tl.store(Out + start + rows * size + columns, tl.where(rows >= columns, result, result.T), inside)
 
 
+@TRITON.kernel
 def symmetric_matmul(a: Tensor, b: Tensor, add: Tensor | None, alpha: float, beta: float) -> Tensor:
     count, size, depth = a.shape
     if count > GRID_HEIGHT or size * max(size, depth) > _LARGEST_MATRIX:
@@ -80,6 +82,7 @@ def symmetric_matmul(a: Tensor, b: Tensor, add: Tensor | None, alpha: float, bet
     return out
 
 
+@TRITON.kernel
 def orthogonalize_(matrices: list[Tensor], coefficients: list[float], dtype: torch.dtype) -> Any:
     """Normalised matrices fit fp16, whose three more bits let five steps do with two Gram matrices.
 

@@ -1,0 +1,28 @@
+"""Rescales the queries and keys of the heads whose logits were too large."""
+
+import torch
+
+from pretrain.arch.specs import TensorSpec
+from pretrain.optim.hooks import OptimizerHooks, weights
+
+
+class QkClipHooks(OptimizerHooks):
+    """A key head that several queries share stays as it is, and the query takes all of the factor."""
+
+    def concerns(self, spec: TensorSpec) -> bool:
+        shared = self.config.model.key_heads < self.config.model.heads
+        name = spec.name.removesuffix("_bias")
+        return name.endswith("attention.query") or (name.endswith("attention.key") and not shared)
+
+    def edit_weights(self) -> None:
+        model, limit = self.config.model, self.config.optim.qk_clip
+        power = 1.0 if model.key_heads < model.heads else 0.5
+        factors = {}
+        for spec in self.specs:
+            largest = torch.stack(
+                [self.engine.metrics.total("logits", unit - 1) for unit in spec.units]
+            ).amax(0)
+            by_row = ((limit / largest.clamp(min=limit)) ** power).repeat_interleave(model.head_size)
+            factors[spec.name] = by_row.unsqueeze(1) if len(spec.shape) > 1 else by_row
+        self.scale_rows(weights, factors)
+        self.engine.publish_weights()

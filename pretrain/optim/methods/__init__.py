@@ -1,1 +1,0 @@
-"""Published changes to the optimizer's step. Each is a Method, whose three moments the optimizer calls."""
