@@ -60,7 +60,7 @@ $(OLD_HF): | $(VENV)/.installed
 # What Dynamo can trace differs most between releases, so the slow tests that only trace run too.
 test-oldest: $(OLD_HF)
 	TRANSFORMERS4=$(abspath $(OLD_HF)) $(MAKE) test VENV=$(OLDEST_VENV) CONSTRAINTS=constraints-oldest.txt
-	$(OLDEST_VENV)/bin/pytest $(WORKERS) tests/engine tests/fp8 tests/kernels/test_ops.py \
+	$(OLDEST_VENV)/bin/pytest $(WORKERS) tests/engine tests/kernels/test_fp8.py tests/kernels/test_ops.py \
 		-k 'aot_eager or a_block_compiles or as_one_graph'
 
 # The GPU path with no GPU: see docs/gpu.md. NULL_TORCH is oldest, newest or a version.

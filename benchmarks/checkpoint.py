@@ -29,7 +29,7 @@ from pretrain.checkpoint.save import Saver
 from pretrain.checkpoint.shard import CHUNK_BYTES
 from pretrain.comm.world import World
 from pretrain.config import Config
-from pretrain.data.tokenizer import load_tokenizer
+from pretrain.data.tokenizer.loading import load_tokenizer
 from pretrain.engine.pieces import Piece
 from pretrain.files import sync
 from pretrain.sharding.boxes import Box

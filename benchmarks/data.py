@@ -116,7 +116,7 @@ def loader(options: argparse.Namespace) -> None:
     from pretrain.config import Config
     from pretrain.data.corpus import open_corpus
     from pretrain.data.loader import Loader, Origin
-    from pretrain.data.tokenizer import open_tokenizer
+    from pretrain.data.tokenizer.loading import open_tokenizer
 
     one_core()
     path = str(corpus(options, 30))
@@ -140,7 +140,7 @@ def open_large(options: argparse.Namespace) -> None:
     from pretrain.config import Config
     from pretrain.data.corpus import open_corpus
     from pretrain.data.loader import Loader, Origin
-    from pretrain.data.tokenizer import open_tokenizer
+    from pretrain.data.tokenizer.loading import open_tokenizer
 
     for index in range(10_000):
         with (options.folder / f"train_{index:06}.bin").open("wb") as file:
@@ -177,8 +177,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         options.folder = Path(folder)
         if not options.text:
-            from pretrain.data.builtin import NAME, builtin_file
             from pretrain.data.cache import Cache
+            from pretrain.data.sources.builtin import NAME, builtin_file
 
             options.text = [builtin_file(NAME, Cache(None))]
         parts[options.part](options)

@@ -48,9 +48,9 @@ def by_layer(pattern: str) -> Callable[[Path], Series]:
 
 
 def loaded(run: Path, cut: tuple = (None, None, None)) -> tuple:
-    from pretrain.checkpoint.cut import cut_out
-    from pretrain.checkpoint.source import open_source
     from pretrain.comm.world import World
+    from pretrain.convert.cut import cut_out
+    from pretrain.convert.init_from import open_source
     from pretrain.data.corpus import open_corpus
     from pretrain.evaluate.saved import fitting_tokenizer, loaded_engine, starting_config
 
@@ -103,7 +103,7 @@ def drops(run: Path) -> Series:
 
 
 def tape_lengths(run: Path) -> Series:
-    from pretrain.run.synthetic import random_batch
+    from pretrain.preflight.synthetic import random_batch
 
     engine, _, _, config = loaded(run)
     tape, seen = engine.units[1], []

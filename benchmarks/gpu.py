@@ -93,10 +93,10 @@ def ours(config: Config, steps: int, started: float, scratch: str, caches_in_scr
         )
     from pretrain.checkpoint.save import Saver
     from pretrain.comm.world import World
-    from pretrain.data.tokenizer import load_tokenizer
+    from pretrain.data.tokenizer.loading import load_tokenizer
     from pretrain.engine.engine import Engine
     from pretrain.optim.optimizer import Optimizer
-    from pretrain.run.synthetic import random_batch
+    from pretrain.preflight.synthetic import random_batch
     from pretrain.train.logging.metrics import peak_memory
 
     world = World.alone()

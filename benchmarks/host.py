@@ -32,11 +32,11 @@ from pretrain.comm.world import World
 from pretrain.config import Config
 from pretrain.engine.engine import Engine
 from pretrain.optim.optimizer import Optimizer
-from pretrain.run.synthetic import random_batch
+from pretrain.preflight.synthetic import random_batch
 
 CPU = torch.device("cpu")
 DEPTHS, MICRO_BATCHES = (2, 10), 2
-# The copy engine's tiles need this ffn_dim. All else is so small that the CPU's arithmetic hardly counts.
+# TMA's tiles need this ffn_dim. All else is so small that the CPU's arithmetic hardly counts.
 DENSE = Config.from_dict(
     {
         "model": {"dim": 16, "heads": 2, "kv_heads": 1, "ffn_dim": 256, "layers": 1, "vocab_size": 320},
@@ -164,7 +164,7 @@ def gpu_engine(config: Config) -> Engine:
     """An engine on the CPU with an H100's backends, unchecked."""
     from pretrain.kernels.backends import triton as own
     from pretrain.kernels.backends import vendor
-    from pretrain.kernels.backends.triton.copy_engine import grouped_matmul, grouped_weight_gradient_
+    from pretrain.kernels.backends.triton.tma import grouped_matmul, grouped_weight_gradient_
     from pretrain.kernels.registry import Kernels
 
     offered = {kernel.__name__: [kernel] for kernel in (grouped_matmul, grouped_weight_gradient_)}
@@ -226,7 +226,7 @@ def report(costs: dict[tuple[int, str], Cost], by_name: bool = False) -> Iterato
         yield (
             f"a step of {depth} layers: {passes.launches.names.total():,} launches and "
             f"{1e3 * statistics.median(passes.seconds):.1f} ms, then the optimizer's "
-            f"{update.launches.names.total():,} launches ({update.launches.products:,} matrix products) and "
+            f"{update.launches.names.total():,} launches ({update.launches.products:,} matmuls) and "
             f"{1e3 * statistics.median(update.seconds):.1f} ms"
         )
     few, many = (costs[depth, "optimizer"].launches.products for depth in DEPTHS)

@@ -32,7 +32,7 @@ AXES = {
 def started(world, config):
     from pretrain.engine.engine import Engine
     from pretrain.optim.optimizer import Optimizer
-    from pretrain.run.synthetic import random_batch
+    from pretrain.preflight.synthetic import random_batch
 
     engine = Engine(config, world)
     engine.initialize()
@@ -177,7 +177,7 @@ def fsdp_step(config, world):
     from torch.distributed.fsdp import fully_shard
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from pretrain.checkpoint.hf.families import to_transformers
+    from pretrain.convert.hf.families import to_transformers
 
     llama = LlamaForCausalLM(LlamaConfig(**to_transformers(config.model), use_cache=False))
     for module in (*llama.model.layers, llama):

@@ -42,8 +42,8 @@ def start_one(size, words):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     import pretrain.train.rank  # noqa: F401 (all that a rank imports)
-    from pretrain.cli.compose import compose_config
     from pretrain.comm.world import World
+    from pretrain.compose.arguments import compose_config
     from pretrain.engine.engine import Engine
     from pretrain.optim.optimizer import Optimizer
     from pretrain.sharding.checks import check_layout

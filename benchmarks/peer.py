@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from pretrain.checkpoint.hf.families import to_transformers
 from pretrain.comm.world import World
 from pretrain.config import Config
+from pretrain.convert.hf.families import to_transformers
 from pretrain.kernels.peak import synchronize
-from pretrain.run.synthetic import random_batch
+from pretrain.preflight.synthetic import random_batch
 from pretrain.sharding.boxes import share
 
 

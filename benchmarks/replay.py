@@ -10,7 +10,7 @@ import time
 import pretrain
 from pretrain.comm.world import World
 from pretrain.engine.engine import Engine
-from pretrain.run.synthetic import random_batch
+from pretrain.preflight.synthetic import random_batch
 
 SHAPE = "model.dim=256 model.layers=4 model.heads=4 model.kv_heads=2 model.ffn_dim=704 model.vocab_size=2048"
 BATCH, ROUNDS = "data.seq_len=256 train.global_batch=4", 40

@@ -76,7 +76,7 @@ RACES = {
 def ours(config: Config, world: Any, phases: bool = False) -> Step:
     from pretrain.engine.engine import Engine
     from pretrain.optim.optimizer import Optimizer
-    from pretrain.run.synthetic import random_batch
+    from pretrain.preflight.synthetic import random_batch
 
     engine = Engine(config, world)
     engine.initialize()

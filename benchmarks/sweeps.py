@@ -9,15 +9,15 @@ from pathlib import Path
 
 import torch
 
-from pretrain.cli.compose import compose_config
 from pretrain.comm.world import World
+from pretrain.compose.arguments import compose_config
 from pretrain.data.corpus import open_corpus
 from pretrain.data.loader import Loader, Origin
 from pretrain.engine.engine import Engine
 from pretrain.evaluate.loss import evaluate
 from pretrain.optim.optimizer import Optimizer
 from pretrain.optim.schedules import learning_rate
-from pretrain.run.resolve import resolve
+from pretrain.preflight.resolve import resolve_without_run
 
 
 def parser_of(description: str, name: str) -> argparse.ArgumentParser:
@@ -49,7 +49,7 @@ class Runs:
 
 
 def train(words: list[str]) -> dict:
-    config, tokenizer = resolve(compose_config(words), set())
+    config, tokenizer = resolve_without_run(compose_config(words), set())
     corpus, engine = open_corpus(config, tokenizer), Engine(config, World.alone())
     engine.initialize()
     optimizer, loader, seconds = Optimizer(engine), Loader(config, corpus, Origin(1, {})), 0.0

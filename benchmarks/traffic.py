@@ -13,12 +13,12 @@ from pretrain.checkpoint.load import load_from
 from pretrain.checkpoint.save import Saver
 from pretrain.comm.group import Group
 from pretrain.data.batch import Batch
-from pretrain.data.tokenizer import load_tokenizer
+from pretrain.data.tokenizer.loading import load_tokenizer
 from pretrain.engine.engine import Engine
 from pretrain.kernels.ops.linear import Linear
 from pretrain.model.moe import MixtureOfExperts
 from pretrain.optim.optimizer import Optimizer
-from pretrain.run.synthetic import random_batch
+from pretrain.preflight.synthetic import random_batch
 from tests.support import memory
 from tests.support.checkpoints import engine_of
 from tests.support.ranks import run_ranks
@@ -122,7 +122,7 @@ def rows_by_rank(world, folder, balance_loss, lr):
         optimizer = Optimizer(engine)
         engine.placement.place(loads)
         load_from(f"{folder}/checkpoints/step-00000030", engine.pieces() + optimizer.pieces(), world)
-        engine.publish_weights()
+        engine.copy_master_to_params()
         rows.clear()
         with mock.patch.object(MixtureOfExperts, "_routed", counted):
             results.append((list(train(engine, optimizer, range(31, 41))), list(rows.values())))

@@ -1,7 +1,7 @@
 #!/bin/bash
 # One node, with pretrain's own launcher. From a shell where `pretrain` works:
 #     sbatch launch/one_node.sbatch RUN +experiment=NAME key=value ...
-# Options before the script's name outrank the lines below.
+# Options before the script's name override the lines below.
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=8
 #SBATCH --mincpus=32

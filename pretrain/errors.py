@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 REFUSAL_FILE = "PRETRAIN_REFUSAL_FILE"
 FAULT_SUFFIX = ".machine"  # beside that file, for the text of a MachineFault
 RETRY_PAUSES_S = (0.1, 1.0, 4.0, 15.0)
-_PASSING = (errno.EIO, errno.ESTALE, errno.ESHUTDOWN, errno.ETIMEDOUT)  # an NFS failover, a Lustre eviction
+_TRANSIENT = (errno.EIO, errno.ESTALE, errno.ESHUTDOWN, errno.ETIMEDOUT)  # an NFS failover, a Lustre eviction
 _BUSY_HUB = (408, 429, 500, 502, 503, 504)
 # httpx's, by name: huggingface_hub's versions use different copies of it.
 _BROKEN_OFF = ("ReadError", "ReadTimeout", "WriteError", "WriteTimeout", "RemoteProtocolError")
@@ -63,14 +63,14 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether it came from a fault of a file system or the hub that may be over soon.
 
     Outside a SLURM job, a hub that cannot be reached more likely means a mistyped path and no network.
     """
     names = _BROKEN_OFF + (_UNREACHABLE if "SLURM_JOB_ID" in os.environ else ())
     return any(
-        (isinstance(cause, OSError) and cause.errno in _PASSING)
+        (isinstance(cause, OSError) and cause.errno in _TRANSIENT)
         or getattr(getattr(cause, "response", None), "status_code", None) in _BUSY_HUB
         or (type(cause).__name__ in names and type(cause).__module__.startswith("http"))
         for cause in _causes(error)
@@ -78,7 +78,7 @@ def is_passing(error: BaseException) -> bool:
 
 
 def retried(work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Calls `work` again after a passing fault, so half of it must do no harm. Callers do not retry anew."""
+    """Calls `work` again after a transient fault, so it must be idempotent. Callers do not retry anew."""
 
     @functools.wraps(work)
     def attempts(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
@@ -87,7 +87,7 @@ def retried(work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             try:
                 return work(*arguments, **options)
             except Exception as error:
-                if not is_passing(error) or any(hasattr(cause, "was_retried") for cause in _causes(error)):
+                if not is_transient(error) or any(hasattr(cause, "was_retried") for cause in _causes(error)):
                     raise
                 if (pause := next(pauses, None)) is None:
                     vars(error)["was_retried"] = True
@@ -98,8 +98,8 @@ def retried(work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
 
 def classified(failure: Failure) -> Failure:
-    """Whatever it was told as, a failure that came from a passing fault is the machine's."""
-    is_misnamed = str(failure) and is_passing(failure) and not isinstance(failure, MachineFault)
+    """Whatever it was told as, a failure that came from a transient fault is the machine's."""
+    is_misnamed = str(failure) and is_transient(failure) and not isinstance(failure, MachineFault)
     return MachineFault(str(failure)) if is_misnamed else failure
 
 

@@ -11,11 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pretrain.errors import MachineFault, UserError, is_passing, retried
+from pretrain.errors import MachineFault, UserError, is_transient, retried
 
 MOST_JSON_BYTES = 2**30
-_WRITTEN_BY_A_RUN = ("status.json", "history.json", "checkpoints")
-_THERE_BEFORE_PREFLIGHT = ("config.yaml", "lock", "slurm.json")
+_ONLY_IN_A_RUN = ("status.json", "slurm.json", "checkpoints/step-*")
+_IN_A_RUN = (*_ONLY_IN_A_RUN, "config.yaml", "history.json", "checkpoints", "lock")
 
 
 class DamagedFile(UserError):
@@ -54,11 +54,11 @@ def publish(finished: Path, target: Path) -> None:
 
 @retried
 def remove_tree(folder: Path) -> None:
-    """As far as it can be. A passing fault must not leave what the caller takes for gone."""
+    """As far as it can be. A transient fault must not leave what the caller takes for gone."""
     try:
         shutil.rmtree(folder)
     except OSError as error:
-        if is_passing(error):
+        if is_transient(error):
             raise
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -106,7 +106,7 @@ def read_versioned(path: Path, newest_version: int) -> dict[str, Any] | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError) as error:
-        if is_passing(error):
+        if is_transient(error):
             raise MachineFault(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
         raise DamagedFile(f"{path} is damaged: {getattr(error, 'strerror', error)!s:.300}.") from None
     if not isinstance(version := values.pop("version", None), int):
@@ -120,6 +120,10 @@ def write_versioned(path: Path, version: int, values: Mapping[str, Any]) -> None
 
 
 def is_run_directory(path: Path, strict: bool = False) -> bool:
-    """`strict` ignores the files that a user's own folder may hold too, such as a config.yaml."""
-    marks = _WRITTEN_BY_A_RUN if strict else _WRITTEN_BY_A_RUN + _THERE_BEFORE_PREFLIGHT
-    return any((path / mark).exists() for mark in marks)
+    """For a folder that the user has given as a run, any of a run's files is enough.
+
+    Any other folder may well hold a config.yaml or a history.json of its own, so ask `strict`ly of that.
+    """
+    if strict:
+        return (path / "config.yaml").exists() and any(any(path.glob(mark)) for mark in _ONLY_IN_A_RUN)
+    return any(any(path.glob(mark)) for mark in _IN_A_RUN)

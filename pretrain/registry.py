@@ -15,7 +15,8 @@ class Registry:
     """`builtins` is the module that registers our own choices. It is imported when they are first needed."""
 
     def __init__(self, what: str, builtins: str | None = None) -> None:
-        self.what, self._builtins = what, builtins
+        self.what = what
+        self._builtins = builtins
         self._choices: dict[str, Any] = {}
 
     def register(self, name: str) -> Callable[[T], T]:

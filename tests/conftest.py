@@ -27,3 +27,10 @@ def pytest_runtest_setup(item):
         os.environ["CUDA_VISIBLE_DEVICES"] = VISIBLE_GPUS
         if not torch.cuda.device_count():  # unlike is_available, this does not start CUDA here
             pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def place(tmp_path):
+    from tests.support.runs import Workplace
+
+    return Workplace(tmp_path)

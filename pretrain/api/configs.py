@@ -2,7 +2,7 @@
 
 import os
 
-from pretrain.cli.compose import compose_config
+from pretrain.compose.arguments import compose_config
 from pretrain.config import Config
 from pretrain.errors import UserError
 from pretrain.plugins.trust import trusting

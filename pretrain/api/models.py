@@ -7,8 +7,8 @@ import torch
 from pretrain.api.configs import as_texts
 from pretrain.checkpoint.load import fill_pieces
 from pretrain.checkpoint.reader import CheckpointReader, Reader
-from pretrain.checkpoint.source import with_source
-from pretrain.cli.compose import compose_config, load_named_plugins
+from pretrain.compose.arguments import compose_config, load_named_plugins
+from pretrain.convert.init_from import with_source
 from pretrain.engine.pieces import Piece
 from pretrain.errors import UserError
 from pretrain.evaluate.saved import starting_config, with_stored_model
@@ -25,7 +25,8 @@ def load_model(
     """A checkpoint, a run's newest valid one or a transformers model, as an `nn.Module` on the CPU."""
     if checkpoint is None:
         raise UserError("There is no checkpoint to load: the run has not saved one.")
-    source, arguments = os.fspath(checkpoint), as_texts(overrides)
+    source = os.fspath(checkpoint)
+    arguments = as_texts(overrides)
 
     def load(reader: Reader) -> LanguageModel:
         is_fp64 = isinstance(reader, CheckpointReader) and reader.manifest.dtype == "float64"

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from pretrain.api.runs import RunRecord, read_run
-from pretrain.cli.plugins import settled
 from pretrain.comm.environment import launched_rank, launched_size
 from pretrain.comm.openmp import limit_spinning
+from pretrain.compose.plugins import resolve_plugins
 from pretrain.config import Config
 from pretrain.config.plugins import unlisted
 from pretrain.console import log, start_logging
@@ -37,7 +37,7 @@ def fit(config: Config, nproc: int | None = None, trust_plugins: bool = False) -
         stack.enter_context(trusting(trust_plugins))
         check_task_files(list(filter(is_task_file, config.eval.tasks)))
         named = list[str]() if config.plugin_hashes else None  # with hashes, they are loaded or stored
-        config = config.replace(settled(config.to_dict(), named, "This config"))
+        config = config.replace(resolve_plugins(config.to_dict(), named, "This config"))
         # What another config's plugin, or an older edition of one, has patched here must not reach this run.
         in_use = {hash for _, hash in config.hashed_plugins}
         is_patched = loading.forgotten or any(
@@ -68,7 +68,8 @@ def fit(config: Config, nproc: int | None = None, trust_plugins: bool = False) -
 def _process_kept() -> Iterator[None]:
     import torch
 
-    enabled, frozen = gc.isenabled(), gc.get_freeze_count()
+    enabled = gc.isenabled()
+    frozen = gc.get_freeze_count()
     deterministic = torch.are_deterministic_algorithms_enabled()
     try:
         yield
@@ -85,7 +86,8 @@ def _on_console() -> Iterator[None]:
     if log.handlers or not _console.acquire(blocking=False):
         yield
         return
-    level, propagate = log.level, log.propagate
+    level = log.level
+    propagate = log.propagate
     start_logging(launched_rank() == 0)
     (handler,) = log.handlers
     try:

@@ -27,10 +27,14 @@ for _name, _activation in {
 
 
 def activation_of(model: ModelConfig) -> Activation:
-    found = ACTIVATIONS.find("model.activation", model.activation)
-    if isinstance(found, Activation):
-        return found
-    needed = [each for each in inspect.signature(found).parameters.values() if each.default is each.empty]
+    activation = ACTIVATIONS.find("model.activation", model.activation)
+    if isinstance(activation, Activation):
+        return activation
+    needed = [
+        parameter
+        for parameter in inspect.signature(activation).parameters.values()
+        if parameter.default is parameter.empty
+    ]
     if len(needed) not in (1, 2):
         raise UserError(f"model.activation={model.activation} must take (gate, up), or one tensor alone.")
-    return Activation(found, gated=len(needed) == 2, saved=len(needed) + 2)  # as if it kept one more
+    return Activation(activation, gated=len(needed) == 2, saved=len(needed) + 2)  # as if it kept one more

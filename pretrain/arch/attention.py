@@ -47,24 +47,27 @@ class AttentionSpec(MixerSpec):
         return self.model.attention_scale
 
     def tensors(self) -> list[TensorSpec]:
-        model, specs = self.model, self.input_tensors()
+        model = self.model
+        specs = self.input_tensors()
         rows = model.heads * self.value_size
         if model.has_value_embedding(self.layer):
-            width, features = model.key_heads * self.value_size, min(VALUE_GATE_FEATURES, model.dim)
+            width = model.key_heads * self.value_size
+            features = min(VALUE_GATE_FEATURES, model.dim)
             specs.append(tensor("value_embedding", "embedding", token=model.vocabulary, kv_heads=width))
             specs.append(tensor("value_gate", "scalar", kv_heads=model.key_heads, entry=features))
-        specs += [tensor("sinks", "bias", heads=model.heads)] if model.attention_sinks else []
-        specs += [tensor("gate", "matrix", heads=rows, dim=model.dim)] if model.attention_gate else []
+        if model.attention_sinks:
+            specs += [tensor("sinks", "bias", heads=model.heads)]
+        if model.attention_gate:
+            specs += [tensor("gate", "matrix", heads=rows, dim=model.dim)]
         specs.append(tensor("output", "matrix", dim=model.dim, heads=rows))
         return specs + ([tensor("output_bias", "bias", dim=model.dim)] if model.output_bias else [])
 
     def input_tensors(self) -> list[TensorSpec]:
         """Those that make the queries, keys and values."""
-        model, specs = self.model, []
-        queries, keys = (
-            {"heads": model.heads * model.head_size},
-            {"kv_heads": model.key_heads * model.head_size},
-        )
+        model = self.model
+        specs = []
+        queries = {"heads": model.heads * model.head_size}
+        keys = {"kv_heads": model.key_heads * model.head_size}
         for name, rows in (("query", queries), ("key", keys), ("value", keys)):
             specs.append(tensor(name, "matrix", "qkv", **rows, dim=model.dim))
             if model.qkv_bias:
@@ -80,7 +83,8 @@ class AttentionSpec(MixerSpec):
 
         Sparse attention also scores each block's mean key, which has no backward.
         """
-        model, (block, top_k) = self.model, self.sparsity or (1, 0)
+        model = self.model
+        (block, top_k) = self.sparsity or (1, 0)
         choosing = 2 * model.head_size * (seq_len // block) if top_k else 0
         return model.heads * (6 * (model.head_size + self.value_size) * self.keys_seen(seq_len) + choosing)
 
@@ -125,7 +129,8 @@ class AttentionSpec(MixerSpec):
         return self.model.key_heads // math.gcd(tp, self.model.key_heads) * self.model.head_size
 
     def saved_per_token(self, sizes: RankSizes) -> float:
-        model, heads = self.model, self.model.heads // sizes.tp
+        model = self.model
+        heads = self.model.heads // sizes.tp
         both = heads * model.head_size + self.key_size(sizes.tp)  # queries and keys
         projected = both * (1 + bool(model.qk_norm) + self.value_size / model.head_size)
         gated = 2 * heads * self.value_size * model.attention_gate  # the gate, and the product
@@ -135,16 +140,16 @@ class AttentionSpec(MixerSpec):
 
     def tp_collectives(self, sizes: RankSizes) -> tuple[float, float]:
         """The gate gathers the input for itself."""
-        (once, again), gathers = (
-            super().tp_collectives(sizes),
-            self.model.attention_gate and sizes.splits_tokens,
-        )
+        (once, again) = super().tp_collectives(sizes)
+        gathers = self.model.attention_gate and sizes.splits_tokens
         return once + 3 * gathers, again + gathers
 
     def shrunk(self, tp: int, ep: int) -> dict[str, Any]:
-        model, size = self.model, min(self.model.head_size, 16)
+        model = self.model
+        size = min(self.model.head_size, 16)
         if any(
-            each and each.rope_type == "longrope" for each in (model.rope_scaling, model.local_rope_scaling)
+            scaling and scaling.rope_type == "longrope"
+            for scaling in (model.rope_scaling, model.local_rope_scaling)
         ):
             return {}  # its lists hold a number for each pair of features
         rotary = model.rope_dim and max(2, model.rope_dim * size // model.head_size // 2 * 2)
@@ -163,13 +168,16 @@ class LatentAttentionSpec(AttentionSpec):
 
     @property
     def scale(self) -> float | None:
-        model, (_, scaling) = self.model, self.model.rope_of(self.layer)
+        model = self.model
+        (_, scaling) = self.model.rope_of(self.layer)
         if model.attention_scale or not (scaling and scaling.mscale_all_dim):
             return model.attention_scale
         return scaling.magnitude(scaling.mscale_all_dim) ** 2 / math.sqrt(model.head_size)
 
     def input_tensors(self) -> list[TensorSpec]:
-        model, heads, rank = self.model, self.model.heads, self.model.mla.kv_rank
+        model = self.model
+        heads = self.model.heads
+        rank = self.model.mla.kv_rank
         if query_rank := model.mla.query_rank:
             queries = [
                 tensor("query_down", "matrix", latent=query_rank, dim=model.dim),
@@ -188,13 +196,15 @@ class LatentAttentionSpec(AttentionSpec):
 
     def saved_per_token(self, sizes: RankSizes) -> float:
         """Also each latent before and after its norm."""
-        model, mla = self.model, self.model.mla
+        model = self.model
+        mla = self.model.mla
         latents = (2 * (mla.kv_rank + (mla.query_rank or 0)) + model.rope_size) * sizes.residual / model.dim
         return super().saved_per_token(sizes) + latents * sizes.itemsize
 
     def tp_collectives(self, sizes: RankSizes) -> tuple[float, float]:
         """The latents and the shared key are gathered in place of the input."""
-        model, (once, again) = self.model, super().tp_collectives(sizes)
+        model = self.model
+        (once, again) = super().tp_collectives(sizes)
         if not sizes.splits_tokens:
             return once, again
         more = (model.mla.kv_rank + (model.mla.query_rank or model.dim)) / model.dim - 1

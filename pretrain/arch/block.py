@@ -43,7 +43,7 @@ class BlockSpec(LayerSpec):
         return [spec for name in names for spec in stream_norm(self.model, name)]
 
     def flops_per_token(self, seq_len: int) -> int:
-        return super().flops_per_token(seq_len) + sum(each.flops_per_token(seq_len) for each in self.layers)
+        return super().flops_per_token(seq_len) + sum(layer.flops_per_token(seq_len) for layer in self.layers)
 
     def saved_per_token(self, sizes: RankSizes) -> float:
         """Its norms' inputs. Its layers answer for themselves."""

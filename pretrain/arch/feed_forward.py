@@ -32,7 +32,8 @@ class FeedForwardSpec(LayerSpec):
         return self.matrices(self.model.ffn_dim, self.model.mlp_bias)
 
     def matrices(self, width: int, biased: bool = False, **stacked: int) -> list[TensorSpec]:
-        dim, inputs = self.model.dim, ("gate", "up") if activation_of(self.model).gated else ("up",)
+        dim = self.model.dim
+        inputs = ("gate", "up") if activation_of(self.model).gated else ("up",)
         specs = [tensor(name, "matrix", "gate_up", **stacked, mlp=width, dim=dim) for name in inputs]
         specs.append(tensor("down", "matrix", None, **stacked, dim=dim, mlp=width))
         if biased:
@@ -68,14 +69,17 @@ class MixtureOfExpertsSpec(FeedForwardSpec):
         return self.model.moe.top_k * min(self.model.moe.capacity or 1, 1)
 
     def tensors(self) -> list[TensorSpec]:
-        moe, width = self.model.moe, self.model.expert_width
+        moe = self.model.moe
+        width = self.model.expert_width
         if not moe.experts:
             raise UserError(
                 "A mixture of experts needs model.moe.experts=8, say. With that, every layer is one."
             )
         specs = [tensor("router", "router", choice=moe.experts, dim=self.model.dim)]
-        specs += [tensor("balance", "balance", choice=moe.experts)] if moe.has_routing_bias else []
-        specs += [tensor("router_bias", "router", choice=moe.experts)] if moe.router_bias else []
+        if moe.has_routing_bias:
+            specs += [tensor("balance", "balance", choice=moe.experts)]
+        if moe.router_bias:
+            specs += [tensor("router_bias", "router", choice=moe.experts)]
         specs += under("experts.", self.matrices(width, moe.expert_bias, expert=moe.experts))
         if moe.shared_experts:
             specs += under("shared.", self.matrices(moe.shared_experts * width, moe.expert_bias))
@@ -83,7 +87,8 @@ class MixtureOfExpertsSpec(FeedForwardSpec):
 
     def saved_per_token(self, sizes: RankSizes) -> float:
         """Also the gathered tokens, their copies before and after the experts, and the routing."""
-        moe, dim = self.model.moe, self.model.dim
+        moe = self.model.moe
+        dim = self.model.dim
         tokens = ((2 * self.routed_copies + 1) * dim - sizes.residual) * sizes.itemsize
         routing = (3 * moe.experts + (dim if sizes.itemsize < sizes.sum_itemsize else 0)) * sizes.sum_itemsize
         return super().saved_per_token(sizes) + tokens + routing

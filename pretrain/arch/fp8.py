@@ -4,7 +4,8 @@ from pretrain.arch.model import model_specs, unit_flops
 from pretrain.arch.specs import TensorSpec
 from pretrain.config import Config
 
-LEAST_SIDE, MULTIPLE = 128, 16  # smaller products do not repay their casts
+LEAST_SIDE = 128
+MULTIPLE = 16  # smaller matmuls do not repay their casts
 
 
 def suits_fp8(side: int) -> bool:
@@ -12,7 +13,7 @@ def suits_fp8(side: int) -> bool:
 
 
 def fp8_specs(config: Config) -> dict[str, TensorSpec]:
-    """The blocks' matrices outside the experts. Joined ones take one product, and so go all or none."""
+    """The blocks' matrices outside the experts. Joined ones take one matmul, and so go all or none."""
     if config.train.precision != "fp8":
         return {}
     specs = model_specs(config.model).values()

@@ -40,7 +40,8 @@ class LayerSpec:
     module: ClassVar[Any] = None
 
     def __init__(self, model: ModelConfig, layer: int) -> None:
-        self.model, self.layer = model, layer
+        self.model = model
+        self.layer = layer
 
     def tensors(self) -> list[TensorSpec]:
         """Its own, by the names under which its module finds them."""
@@ -57,8 +58,10 @@ class LayerSpec:
     @property
     def knows_its_memory(self) -> bool:
         """A formula that is inherited describes the parent's module, and not one's own."""
-        own = next(kind for kind in type(self).__mro__ if vars(kind).keys() & {"module", "saved_per_token"})
-        return "saved_per_token" in vars(own) and own is not LayerSpec
+        definer = next(
+            kind for kind in type(self).__mro__ if vars(kind).keys() & {"module", "saved_per_token"}
+        )
+        return "saved_per_token" in vars(definer) and definer is not LayerSpec
 
     def tp_collectives(self, sizes: RankSizes) -> tuple[float, float]:
         """All-gathers and reduce-scatters of the stream in both passes, and those that recomputing adds.

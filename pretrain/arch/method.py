@@ -19,7 +19,7 @@ EMBEDDING = -1  # the embedding's layer number
 class BatchField(NamedTuple):
     """One more value for each token of a batch. Layers find it in `inputs.fields`."""
 
-    values: np.ndarray  # [rows, seq_len]
+    values: np.ndarray  # [rows, seq_len] int64
     padding: int
 
 
@@ -45,8 +45,7 @@ class Method:
     switch: ClassVar[str | None] = None  # the key of `model` that turns it on; `init_from` never turns it off
     inherited: ClassVar[
         tuple[str, ...]
-    ] = ()  # of the next keys, those that `init_from` takes from its source
-    only_in_training: ClassVar[tuple[str, ...]] = ()  # its keys of `model` that change no logit
+    ] = ()  # keys of `model` that `init_from` takes, though they change no logit
     why_shapes_vary: ClassVar[str | None] = None  # if they do, steps cannot be replayed as CUDA graphs
     reduces_over_sequences: ClassVar[bool] = False  # it then needs a communicator of all context ranks
     replaces_weight_decay: ClassVar[bool] = False  # of Muon's matrices

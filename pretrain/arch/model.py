@@ -75,13 +75,13 @@ def statistics_of(config: Config) -> dict[tuple[str, int], Statistic]:
     methods = methods_in(config)
     statistics: dict[tuple[str, int], Statistic] = {}
     for unit in unit_specs(config.model):
-        own = unit.statistics(config)
+        declared = unit.statistics(config)
         if not isinstance(unit, HeadSpec):
             for method in methods:
-                own |= method.statistics(unit.layer)
+                declared |= method.statistics(unit.layer)
         if isinstance(unit, BlockSpec) and config.train.precision == "fp8":
-            own["underflow"] = Statistic(6, _underflow)
-        statistics |= {(name, unit.layer): statistic for name, statistic in own.items()}
+            declared["underflow"] = Statistic(6, _underflow)
+        statistics |= {(name, unit.layer): statistic for name, statistic in declared.items()}
     return statistics
 
 

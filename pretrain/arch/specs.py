@@ -30,7 +30,7 @@ class TensorSpec:
     units: tuple[
         int, ...
     ] = ()  # who uses it: 0 is the embedding, 1 to `layers` the blocks, the last the head
-    joined: str | None = None  # weights with one such name lie end to end in their bucket, for one product
+    joined: str | None = None  # weights with one such name lie end to end in their bucket, for one matmul
     zero_centered: bool = False  # a norm's gain is 1 + this tensor
     initial: float | None = field(default=None, compare=False)  # a vector's. Default: a gain of 1, or else 0
     lr_scale: float = 1.0

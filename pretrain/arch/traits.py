@@ -1,4 +1,4 @@
-"""Which of the model's keys decide its logits. A key does, unless it is listed here as one that does not."""
+"""Which of the model's keys decide its logits. A key does, unless its field has `Role.NO_LOGIT`."""
 
 import functools
 import operator
@@ -7,18 +7,10 @@ from typing import Any
 from pretrain.arch.method import methods_of
 from pretrain.config.changes import covers, flatten
 from pretrain.config.model import ModelConfig
+from pretrain.config.roles import Role, keys_with
 from pretrain.registry import METHODS
 
-ONLY_IN_TRAINING = (
-    "init_from",
-    "init_std",
-    "zero_outputs",
-    "dropout",
-    "dropout_start",
-    "moe.balance_loss",
-    "moe.router_z_loss",
-)
-MULTIPLIERS = ("base_dim", "base_layers", "depth_exponent")
+MULTIPLIERS = keys_with(Role.MULTIPLIER, ModelConfig)
 _ALWAYS = (
     "dim",
     "layers",
@@ -31,7 +23,7 @@ _ALWAYS = (
     "norm_eps",
 )
 _ALWAYS_TOO = ("qk_norm", "qkv_bias", "rope_theta", "rope_scaling", "window", "nope_every", "moe.experts")
-_SPELT_MANY_WAYS = (
+_WITH_EQUIVALENT_VALUES = (
     "rope_dim",
     "local_rope_theta",
     "local_rope_scaling",
@@ -51,23 +43,27 @@ def traits(model: ModelConfig) -> dict[str, Any]:
     The sizes are always there, as are all keys of the experts or of a method that is on. Any other key is
     there if it is not at its default, so a new key can never be lost in silence.
     """
-    layers, moe, methods = range(model.layers), model.moe, [METHODS[name] for name in METHODS]
+    layers = range(model.layers)
+    moe = model.moe
+    methods = [METHODS[name] for name in METHODS]
     on = [method.name for method in methods_of(model)] + (["moe"] if moe.experts else [])
     always = [*_ALWAYS, *_ALWAYS_TOO, *(method.switch for method in methods if method.switch)]
-    idle = [*ONLY_IN_TRAINING, *(key for method in methods for key in method.only_in_training)]
+    idle = keys_with(Role.NO_LOGIT, ModelConfig)
     off = [name for name in ("moe", *METHODS) if name not in on] + (
         [] if moe.experts else ["sparse_feed_forward"]
     )
-    off += ["mla"] if model.attention == "gqa" else []
-    found: dict[str, Any] = {key: functools.reduce(getattr, key.split("."), model) for key in always}
+    if model.attention == "gqa":
+        off += ["mla"]
+    values: dict[str, Any] = {key: functools.reduce(getattr, key.split("."), model) for key in always}
     defaults = dict(flatten(type(model).model_construct().model_dump()))
     for key, value in flatten(model.model_dump(exclude={"options"})):
         if not covers([*always, *idle, *off], key) and (covers(on, key) or value != defaults.get(key)):
-            found[key] = value
-    found |= {"options": model.options} if model.options else {}
-    found = {key: value for key, value in found.items() if not covers(_SPELT_MANY_WAYS, key)}
-    found |= {key: value for key, value in _one_spelling(model).items() if value}
-    return found | {
+            values[key] = value
+    if model.options:
+        values |= {"options": model.options}
+    values = {key: value for key, value in values.items() if not covers(_WITH_EQUIVALENT_VALUES, key)}
+    values |= {key: value for key, value in _canonical_values(model).items() if value}
+    return values | {
         "kv_heads": model.key_heads,
         "head_dim": model.head_size,
         "ffn_dim": None if len(model.sparse_layers) == model.layers else model.ffn_dim,
@@ -77,13 +73,14 @@ def traits(model: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _one_spelling(model: ModelConfig) -> dict[str, Any]:
+def _canonical_values(model: ModelConfig) -> dict[str, Any]:
     """Each is false where it changes nothing."""
-    moe, plain_size = model.moe, model.head_size - model.rope_size
+    moe = model.moe
+    plain_size = model.head_size - model.rope_size
     local = any(
         model.rope_of(layer) != (model.rope_theta, model.rope_scaling) for layer in range(model.layers)
     )
-    scale, usual = (f"{each:.12g}" for each in (model.attention_scale or 0, model.head_size**-0.5))
+    scale, usual = (f"{scale:.12g}" for scale in (model.attention_scale or 0, model.head_size**-0.5))
     limited = moe.experts and moe.top_groups < moe.groups
     return {
         "rope_dim": plain_size and model.rope_dim,
@@ -104,7 +101,9 @@ def _one_spelling(model: ModelConfig) -> dict[str, Any]:
 
 def differing_traits(one: ModelConfig, other: ModelConfig) -> list[str]:
     """The keys by which two models compute different logits from the same weights."""
-    first, second, absent = traits(one), traits(other), object()
+    first = traits(one)
+    second = traits(other)
+    absent = object()
     return [key for key in first | second if first.get(key, absent) != second.get(key, absent)]
 
 

@@ -38,7 +38,9 @@ class OpTime(NamedTuple):
 
 class _Ops:
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
-        self.config, self.device, self.dtype = config, device, dtype
+        self.config = config
+        self.device = device
+        self.dtype = dtype
         self.rows = min(config.train.micro_batch_size, config.train.global_batch)
         self.length = -(-config.data.seq_len // config.parallel.cp)
         self.tokens = self.rows * self.length
@@ -82,7 +84,8 @@ class _Ops:
         return run
 
     def _attention(self) -> Iterator[Op]:
-        model, size = self.config.model, self.config.model.head_size
+        model = self.config.model
+        size = self.config.model.head_size
         q = self._input(self.rows, self.length, self._part(model.heads), size)
         key_heads = self._part(model.key_heads) if model.key_heads % self.config.parallel.tp == 0 else 1
         k, v = (self._input(self.rows, self.length, key_heads, size) for _ in range(2))
@@ -95,9 +98,13 @@ class _Ops:
         yield Op("attention", attend, 6 * q.numel() * self.length)
 
     def _dense(self) -> Iterator[Op]:
-        model, tokens, width = self.config.model, self.tokens, self._part(self.config.model.ffn_dim)
-        x, branch = self._input(tokens, model.dim), self._input(tokens, model.dim)
-        norm, keys = self._weight(model.dim), torch.arange(tokens, device=self.device)
+        model = self.config.model
+        tokens = self.tokens
+        width = self._part(self.config.model.ffn_dim)
+        x = self._input(tokens, model.dim)
+        branch = self._input(tokens, model.dim)
+        norm = self._weight(model.dim)
+        keys = torch.arange(tokens, device=self.device)
         dropout = kernels.Dropout(model.dropout, keys) if model.dropout else None
         if model.norm == "layer":
             yield Op(
@@ -120,10 +127,12 @@ class _Ops:
         yield Op(model.activation, self._both_ways(function, self._input(tokens, len(matrices) * width)))
 
     def _head(self) -> Iterator[Op]:
-        model, z_loss = self.config.model, self.config.train.z_loss
+        model = self.config.model
+        z_loss = self.config.train.z_loss
         x = self._input(min(self.tokens, MOST_HEAD_TOKENS), model.dim)
         head = self._weight(self._part(model.vocabulary), model.dim)
-        targets, scale = torch.randint(len(head), (len(x),), device=self.device), self._values(wide=True)
+        targets = torch.randint(len(head), (len(x),), device=self.device)
+        scale = self._values(wide=True)
         options = (
             kernels.CrossEntropy(z_loss, model.logit_softcap),
             kernels.VocabularyShard(Group(), len(head)),
@@ -133,9 +142,12 @@ class _Ops:
         yield Op("head_loss", loss, 6 * x.numel() * len(head))
 
     def _experts(self) -> Iterator[Op]:
-        model, rows = self.config.model, self.tokens * self.config.model.moe.top_k
-        experts, width = model.moe.experts // self.config.parallel.ep, self._part(model.expert_width)
-        x, y = self._input(self.tokens, model.dim), self._input(rows, model.dim)
+        model = self.config.model
+        rows = self.tokens * self.config.model.moe.top_k
+        experts = model.moe.experts // self.config.parallel.ep
+        width = self._part(model.expert_width)
+        x = self._input(self.tokens, model.dim)
+        y = self._input(rows, model.dim)
         slots = torch.randperm(rows, device=self.device).view(self.tokens, -1)
         yield Op("permute", self._both_ways(kernels.permute, x, slots, rows))
         counts = torch.bincount(slots.flatten() % experts, minlength=experts)
@@ -145,7 +157,8 @@ class _Ops:
         yield Op("combine", self._both_ways(kernels.combine, y, slots, gates))
 
     def _updates(self) -> Iterator[Op]:
-        model, optim = self.config.model, self.config.optim
+        model = self.config.model
+        optim = self.config.optim
         short, long = sorted((model.dim, model.ffn_dim))
         matrix = self._values(model.ffn_dim, model.dim, wide=True)
         steps = coefficients(optim.ns_preset, optim.ns_iterations)

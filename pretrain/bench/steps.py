@@ -24,7 +24,7 @@ from pretrain.engine.fp8 import announce
 from pretrain.kernels.peak import device_name, measured_flops, peak_flops, synchronize
 from pretrain.optim.optimizer import Optimizer
 from pretrain.optim.schedules import learning_rate
-from pretrain.run.synthetic import random_batch
+from pretrain.preflight.synthetic import random_batch
 
 PHASES = ("forward", "backward", "communication", "optimizer", "data")
 WARM_UP_STEPS = 2  # the second is captured
@@ -63,9 +63,9 @@ def _time_steps(
         whole = [step(number + 2 + repeats, source) for number in range(WARM_UP_STEPS + repeats)][
             WARM_UP_STEPS:
         ]
-    phases = {phase: statistics.median(each[phase] for each in split) for phase in PHASES}
-    phases["other"] = statistics.median(2 * each["all"] - sum(each.values()) for each in split)
-    seconds = max(world.host.gather_json(statistics.median(each["all"] for each in whole)))
+    phases = {phase: statistics.median(phases[phase] for phases in split) for phase in PHASES}
+    phases["other"] = statistics.median(2 * phases["all"] - sum(phases.values()) for phases in split)
+    seconds = max(world.host.gather_json(statistics.median(seconds["all"] for seconds in whole)))
     tokens_per_s = tokens_through(config, 1) / seconds
     return {"seconds": seconds, "tokens_per_s": tokens_per_s, "phases": phases}, engine.dtype
 
@@ -93,8 +93,8 @@ def bench(
         plain = config.replace({"train.kernels": "reference", "train.compile": False, "train.graph": False})
         steps["reference_step"], _ = _time_steps(plain, corpus, world, repeats)
         _release_memory()
-    for each in steps.values():
-        each["mfu"] = each["tokens_per_s"] * sum(unit_flops(config.model, config.data.seq_len)) / peak
+    for timing in steps.values():
+        timing["mfu"] = timing["tokens_per_s"] * sum(unit_flops(config.model, config.data.seq_len)) / peak
     return {
         "device": device_name(world.device),
         "ranks": world.size,
@@ -117,7 +117,8 @@ def as_text(report: dict[str, Any]) -> str:
         f"{'forward and backward':<22}{'tuned ms':>12}{'reference ms':>14}{'speed-up':>10}{'of peak':>9}",
     ]
     for op in report["ops"]:
-        tuned, plain = op["seconds"], op["reference_seconds"]
+        tuned = op["seconds"]
+        plain = op["reference_seconds"]
         share = f"{op['flops'] / tuned / report['measured_flops']:>9.0%}" if op["flops"] else ""
         lines.append(f"{op['name']:<22}{1e3 * tuned:>12.3f}{1e3 * plain:>14.3f}{plain / tuned:>9.2f}×{share}")
     steps = [report[name] for name in ("step", "reference_step") if name in report]

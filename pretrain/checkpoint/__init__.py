@@ -1,1 +1,1 @@
-"""Checkpoints, and models in transformers' format. Only saving and loading a live model need torch."""
+"""Our checkpoints. Only saving and loading a live model need torch."""

@@ -15,12 +15,14 @@ from pretrain.checkpoint.damage import reading
 from pretrain.checkpoint.shard import BFLOAT16, UINT64, TensorEntry, to_bfloat16
 from pretrain.sharding.boxes import Box, Shape
 
-TILE, GROUP = 8, 64
+TILE = 8
+GROUP = 64
 
 
 def matrices_of(shape: Shape) -> list[Box]:
     return [
-        Box((*index, 0, 0), (*(each + 1 for each in index), *shape[-2:])) for index in np.ndindex(shape[:-2])
+        Box((*index, 0, 0), (*(entry + 1 for entry in index), *shape[-2:]))
+        for index in np.ndindex(shape[:-2])
     ]
 
 
@@ -76,14 +78,16 @@ class BitmapBlock(NamedTuple):
         if overlaps:
             first = min(part.start[-2] for part, _ in overlaps) // GROUP
             last = -(-max(part.stop[-2] for part, _ in overlaps) // GROUP)
-            rows, top = self._decode(first, last), first * GROUP
+            rows = self._decode(first, last)
+            top = first * GROUP
             for part, out in overlaps:
                 out[...] = rows[part.start[-2] - top : part.stop[-2] - top, part.start[-1] : part.stop[-1]]
 
     def _decode(self, first: int, last: int) -> np.ndarray:
         """The rows of groups from `first` up to `last`, padded to whole tiles."""
         height, columns = map(_tiles, self.box.shape[-2:])
-        rows, across = min(height, last * TILE) - first * TILE, _tiles(columns)
+        rows = min(height, last * TILE) - first * TILE
+        across = _tiles(columns)
         order, firsts = _order(rows, columns)
         start = first * TILE * columns
         masks = self.read(f"{self.key}.masks", UINT64, start, start + rows * columns)

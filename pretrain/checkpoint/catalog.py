@@ -12,7 +12,7 @@ from typing import TypeVar
 from pretrain.checkpoint.damage import DamagedCheckpoint
 from pretrain.checkpoint.manifest import MANIFEST, read_complete
 from pretrain.console import log
-from pretrain.errors import Failure, UserError, is_passing, retried
+from pretrain.errors import Failure, UserError, is_transient, retried
 from pretrain.files import is_run_directory, publish, remove_tree, sync
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def _entries(run_dir: Path | str) -> list[Path]:
     try:
         return list(Path(run_dir, "checkpoints").iterdir())
     except (OSError, ValueError) as error:
-        if is_passing(error):
+        if is_transient(error):
             raise
         return []
 
@@ -66,8 +66,8 @@ def candidates(ckpt: Path | str) -> list[Path]:
             f"{path} {'is not a checkpoint' if path.exists() else 'does not exist'}. "
             "Give a run directory, or a folder like RUN/checkpoints/step-00000100."
         )
-    if found := newest_first(path):
-        return found
+    if checkpoints := newest_first(path):
+        return checkpoints
     if is_run_directory(path):
         raise UserError(f"The run {path} has no checkpoint yet.")
     if path.resolve().name.endswith(".partial"):

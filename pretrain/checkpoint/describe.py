@@ -17,8 +17,9 @@ def describe(path: Path, quick: bool) -> dict[str, Any]:
     tensors: dict[str, dict[str, Any]] = {
         name: {"shape": list(shape), "dtype": manifest.dtype} for name, shape in reader.shapes.items()
     }
-    for name in manifest.bitmaps.tensors if manifest.bitmaps else ():
-        tensors[name]["pruned"] = True
+    if manifest.bitmaps:
+        for name in manifest.bitmaps.tensors:
+            tensors[name]["pruned"] = True
     if not quick:
         for tensor, digest in zip(tensors.values(), _hashes(reader.whole()), strict=True):
             tensor["sha256"] = digest

@@ -22,8 +22,8 @@ T = TypeVar("T")
 def load(path: Path, pieces: Sequence[Piece], world: World) -> Manifest:
     """The pieces hold all of the model's weights, and as much optimizer state as is wanted."""
     reader = world.host.agree(lambda: CheckpointReader(Path(path), world.rank))
-    own = sum(piece.box.size for piece in pieces if piece.primary and piece.name.startswith("model."))
-    wanted = sum(world.host.gather_json(own))
+    assigned = sum(piece.box.size for piece in pieces if piece.primary and piece.name.startswith("model."))
+    wanted = sum(world.host.gather_json(assigned))
     saved = sum(Box.whole(shape).size for name, shape in reader.shapes.items() if name.startswith("model."))
     if wanted != saved:
         raise UserError(
@@ -53,8 +53,9 @@ def load_newest(run_dir: Path | str, pieces: Sequence[Piece], world: World) -> M
     loaded, manifest = first_to_resume(paths, load_step)
 
     def set_damaged_aside() -> None:
-        for path in paths[: paths.index(loaded)] if world.rank == 0 else []:
-            log.warning("Set the damaged checkpoint aside as %s.", set_aside(path, "damaged"))
+        if world.rank == 0:
+            for path in paths[: paths.index(loaded)]:
+                log.warning("Set the damaged checkpoint aside as %s.", set_aside(path, "damaged"))
 
     world.host.agree(set_damaged_aside)
     return manifest
@@ -81,10 +82,12 @@ def fill_pieces(reader: Reader, pieces: Sequence[Piece]) -> None:
             raise UserError(f"{piece.name} has shape {list(shape)} in {reader.path}, unlike in this model.")
         by_name[piece.name].append(piece)
 
-    def fill(own: list[Piece]) -> None:
-        live = [piece.data.detach() for piece in own]
+    def fill(local: list[Piece]) -> None:
+        live = [piece.data.detach() for piece in local]
         hosts = [data if data.is_cpu else torch.empty_like(data, device="cpu") for data in live]
-        reader.fill(own[0].name, [(piece.box, host.numpy()) for piece, host in zip(own, hosts, strict=True)])
+        reader.fill(
+            local[0].name, [(piece.box, host.numpy()) for piece, host in zip(local, hosts, strict=True)]
+        )
         for data, host in zip(live, hosts, strict=True):
             data.copy_(host)  # does nothing where they are one tensor
 
@@ -93,8 +96,8 @@ def fill_pieces(reader: Reader, pieces: Sequence[Piece]) -> None:
 
 def from_leader(world: World, find: Callable[[], T]) -> T:
     """Rank 0's result or failure, on every rank. It travels as JSON."""
-    found = world.host.agree(lambda: find() if world.rank == 0 else None)
-    return world.host.broadcast_json(found)
+    saved = world.host.agree(lambda: find() if world.rank == 0 else None)
+    return world.host.broadcast_json(saved)
 
 
 def agreed_paths(world: World, find: Callable[[], list[Path]]) -> list[Path]:

@@ -147,9 +147,10 @@ class Manifest(BaseModel):
         for name, tensor in self.tensors.items():
             if name not in specs or tensor.shape != specs[name].shape:
                 raise ValueError(f"its config has no {name} of shape {list(tensor.shape)}")
-        for name in self.bitmaps.tensors if self.bitmaps else ():
-            if name not in self.tensors or specs[name].kind != "matrix":
-                raise ValueError(f"it has bitmaps for {name:.200}, which is none of its matrices")
+        if self.bitmaps:
+            for name in self.bitmaps.tensors:
+                if name not in self.tensors or specs[name].kind != "matrix":
+                    raise ValueError(f"it has bitmaps for {name:.200}, which is none of its matrices")
         for name in {(tensor.shape, tensor.boxes): name for name, tensor in self.tensors.items()}.values():
             tensor = self.tensors[name]
             if not tensor.is_covered_once() or tensor.table[0].max() >= self.world_size:
@@ -182,7 +183,9 @@ def read_manifest(path: Path) -> Manifest:
     try:
         if isinstance(version := fields.get("version"), int):
             check_version(file, version, VERSION)
-        if isinstance(own := fields.get("bitmaps"), dict) and isinstance(version := own.get("version"), int):
+        if isinstance(bitmaps := fields.get("bitmaps"), dict) and isinstance(
+            version := bitmaps.get("version"), int
+        ):
             check_version(file.with_name(BITMAPS), version, BITMAPS_VERSION)
     except UserError as error:
         raise refusal(str(error)) from None
@@ -248,7 +251,8 @@ def write_manifest(
     for file in sorted(tokenizer_dir(draft).rglob("*")):
         sync(file)
         if file.is_file():
-            name, data = file.relative_to(draft).as_posix(), file.read_bytes()
+            name = file.relative_to(draft).as_posix()
+            data = file.read_bytes()
             files.append(FileRecord(name=name, size=len(data), checksum=checksum(data)))
     sync(tokenizer_dir(draft))
     tensors = tensors or _tensors_in(draft, shards, outline.config)

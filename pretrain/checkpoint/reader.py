@@ -40,17 +40,21 @@ class StoredBlock(NamedTuple):
 
     def copy_to(self, targets: Sequence[Target]) -> None:
         """Read and check each chunk that a target needs, once."""
-        step, size = CHUNK_BYTES // self.dtype.itemsize, self.box.size
+        step = CHUNK_BYTES // self.dtype.itemsize
+        size = self.box.size
         needed: set[int] = set()
         for box, _ in targets:
             if overlap := box.intersect(self.box):
-                first, last = self._index(overlap.start), self._index([end - 1 for end in overlap.stop])
+                first = self._index(overlap.start)
+                last = self._index([end - 1 for end in overlap.stop])
                 needed.update(range(first // step, last // step + 1))
         scratch = np.empty(2 * CHUNK_BYTES, np.uint8)
         with reading(self.path), self.path.open("rb", buffering=0) as file:
             for chunk in sorted(needed):
-                first, last = chunk * step, min(size, (chunk + 1) * step)
-                copies, start = [], 0
+                first = chunk * step
+                last = min(size, (chunk + 1) * step)
+                copies = []
+                start = 0
                 for part in self.box.flat_slice(first, last):
                     for box, out in targets:
                         if overlap := part.intersect(box):
@@ -104,7 +108,8 @@ class Reader(ABC):
 
     def read_flat(self, name: str, box: Box, first: int, out: np.ndarray) -> np.ndarray:
         """Fill `out` with a box's elements in row-major order, from the `first` on."""
-        targets, used = [], 0
+        targets = []
+        used = 0
         for part in box.flat_slice(first, first + out.size):
             targets.append((part, out[used : used + part.size].reshape(part.shape)))
             used += part.size
@@ -125,9 +130,12 @@ class CheckpointReader(Reader):
     """With `rank`, boxes come from that rank's own file where `reshard` put replicas there."""
 
     def __init__(self, path: Path, rank: int | None = None) -> None:
-        self.path, self.rank = path, rank
+        self.path = path
+        self.rank = rank
         self.manifest = manifest = read_manifest(path)
-        self.config, self.inherited, self.step = manifest.config, manifest.inherited, manifest.step
+        self.config = manifest.config
+        self.inherited = manifest.inherited
+        self.step = manifest.step
         self.tokenizer = str(tokenizer_dir(path).absolute())
         self.dtype = np.dtype(manifest.dtype)
         self.shapes = {name: tensor.shape for name, tensor in manifest.tensors.items()}
@@ -140,16 +148,18 @@ class CheckpointReader(Reader):
 
     def blocks(self, name: str, box: Box) -> list[StoredBlock]:
         if (bitmaps := self.manifest.bitmaps) and name in bitmaps.tensors:
-            path, matrices = self.path / bitmaps.file.name, matrices_of(self.shapes[name])
+            path = self.path / bitmaps.file.name
+            matrices = matrices_of(self.shapes[name])
             return [
                 cast(StoredBlock, BitmapBlock(path, matrix, box_key(name, matrix), self._read_bitmaps))
                 for matrix in matrices
                 if matrix.intersect(box)
             ]
         if self.rank is not None and self.rank < len(self.manifest.reads_from):
-            own, key = self.manifest.reads_from[self.rank], REPLICA + box_key(name, box)
-            if key in self._header(own).entries:
-                return [self._block(own, key)]
+            folder = self.manifest.reads_from[self.rank]
+            key = REPLICA + box_key(name, box)
+            if key in self._header(folder).entries:
+                return [self._block(folder, key)]
         saved = self.manifest.tensors[name].overlapping(box)
         return [self._block(rank, box_key(name, stored)) for rank, stored in saved]
 

@@ -20,7 +20,7 @@ from pretrain.checkpoint.manifest import MANIFEST
 from pretrain.config import Config
 from pretrain.config.checkpoint import CheckpointConfig
 from pretrain.data.length import total_steps
-from pretrain.errors import UserError, is_passing, retried
+from pretrain.errors import UserError, is_transient, retried
 from pretrain.files import read_json
 
 KEEP_FILE = "keep"
@@ -95,11 +95,12 @@ def _saved_reason(checkpoint: Path) -> str | None:
     try:
         manifest = read_json(checkpoint / MANIFEST)
         config = Config.from_dict(manifest["config"])
-        step, progress = manifest["step"], manifest["progress"]
+        step = manifest["step"]
+        progress = manifest["progress"]
         if step >= total_steps(config, step, progress.get("tokens", 0), progress.get("flops", 0)):
             return FINISHED
         return _requested(config.checkpoint, step)
     except (OSError, ValueError, KeyError, UserError) as error:
-        if is_passing(error):
+        if is_transient(error):
             raise
         return "Its manifest could not be read, so it may be one to keep."

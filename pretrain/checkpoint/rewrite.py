@@ -37,7 +37,8 @@ def reshard(path: Path, world_size: int, parallel: dict[str, Any], out: Path | N
     source = path.resolve()
     out = out or source.with_name(f"{source.name.partition('-ranks')[0]}-ranks{world_size}{axes}")
     plan = Plan(config, world_size, dealt=False)  # so that one file serves all replicas
-    specs, names = state_specs(config), defaultdict(list)
+    specs = state_specs(config)
+    names = defaultdict(list)
     for name in manifest.tensors:
         if OWNED not in specs[name].axes:
             names[specs[name].name].append(name)  # a weight, and the optimizer state that is sharded with it
@@ -50,11 +51,15 @@ def reshard(path: Path, world_size: int, parallel: dict[str, Any], out: Path | N
 
         def write_rank(rank: int) -> FileRecord:
             entries = []
-            for weight, box, primary in plan.state(rank) if reads_from[rank] == rank else []:
-                for name in names[weight]:
-                    key, windows = box_key(name, box), reader.stream(name, box, reader.dtype)
-                    key, windows = (key, counted(windows, advance)) if primary else (REPLICA + key, windows)
-                    entries.append(TensorEntry(key, box.shape, reader.dtype, windows))
+            if reads_from[rank] == rank:
+                for weight, box, primary in plan.state(rank):
+                    for name in names[weight]:
+                        key = box_key(name, box)
+                        windows = reader.stream(name, box, reader.dtype)
+                        key, windows = (
+                            (key, counted(windows, advance)) if primary else (REPLICA + key, windows)
+                        )
+                        entries.append(TensorEntry(key, box.shape, reader.dtype, windows))
             for name, box in owned.get(rank, []):
                 windows = counted(reader.stream(name, box, reader.dtype), advance)
                 entries.append(TensorEntry(box_key(name, box), box.shape, reader.dtype, windows))

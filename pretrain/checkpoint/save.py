@@ -24,11 +24,10 @@ from pretrain.checkpoint.manifest import (
 )
 from pretrain.checkpoint.retention import apply_retention
 from pretrain.checkpoint.shard import CHUNK_BYTES, FileRecord, TensorEntry, write_shard
-from pretrain.checkpoint.source import inheritance
 from pretrain.comm.world import World
 from pretrain.config import Config
 from pretrain.config.changes import changes
-from pretrain.data.tokenizer import Tokenizer
+from pretrain.data.tokenizer.loading import Tokenizer
 from pretrain.engine.pieces import Piece
 from pretrain.errors import DirectoryLost, Failure
 from pretrain.files import publish, sync
@@ -47,16 +46,19 @@ def _host_buffer(size: int, like: torch.Tensor) -> torch.Tensor:
 
 def _host_windows(sizes: list[int], like: torch.Tensor) -> list[list[torch.Tensor]]:
     """Room for pieces of these sizes, in blocks. Between two blocks a piece is cut at a chunk's edge."""
-    chunk, left = CHUNK_BYTES // like.itemsize, sum(sizes)
+    chunk = CHUNK_BYTES // like.itemsize
+    left = sum(sizes)
     free = torch.empty(0, device="cpu")
     windows: list[list[torch.Tensor]] = [[] for _ in sizes]
-    for own, size in zip(windows, sizes, strict=True):
+    for window, size in zip(windows, sizes, strict=True):
         while size:
             if len(free) < min(size, chunk):
                 free = _host_buffer(min(left, BLOCK_BYTES // like.itemsize), like)
             length = size if size <= len(free) else len(free) // chunk * chunk
-            own.append(free[:length])
-            free, size, left = free[length:], size - length, left - length
+            window.append(free[:length])
+            free = free[length:]
+            size = size - length
+            left = left - length
     return windows
 
 
@@ -72,14 +74,18 @@ class Saver:
         check: Callable[[], None] = lambda: None,
         on_saved: Callable[[int], None] = lambda step: None,
         spikes: Callable[[], Collection[int]] = tuple,
+        inherited: Callable[[], dict[str, Any]] = dict,
     ) -> None:
         """On the leader, `check` raises DirectoryLost if `run_dir` is no longer this job's."""
-        self._check, self._on_saved = check, on_saved
+        self._check = check
+        self._on_saved = on_saved
         self._spikes = spikes
-        self.run_dir, self.config, self.tokenizer = Path(run_dir), config, tokenizer
+        self.run_dir = Path(run_dir)
+        self.config = config
+        self.tokenizer = tokenizer
         self.group = world.side_group()
         self.is_leader = world.rank == 0
-        self.inherited = self.group.agree(lambda: inheritance(config, self.run_dir) if self.is_leader else {})
+        self.inherited = self.group.agree(lambda: inherited() if self.is_leader else {})
         self.failure: BaseException | None = None  # set as soon as a save has failed; `wait` raises it
         self._snapshot: list[list[torch.Tensor]] = []  # each piece's windows
         self._placed: dict[str, dict[str, SavedTensor]] = {}  # the last save's boxes, by a checksum of them
@@ -103,7 +109,9 @@ class Saver:
     def wait(self) -> None:
         if self._thread:
             self._thread.join()
-        failure, self.failure, self._thread = self.failure, None, None
+        failure = self.failure
+        self.failure = None
+        self._thread = None
         if failure:
             raise failure
 
@@ -120,8 +128,9 @@ class Saver:
 
     def _take_snapshot(self, pieces: Sequence[Piece]) -> list[TensorEntry]:
         self.reserve(pieces)
-        entries, own = [], (piece for piece in pieces if piece.primary and piece.box.size)
-        for (name, box, data, _), windows in zip(own, self._snapshot, strict=True):
+        entries = []
+        primary = (piece for piece in pieces if piece.primary and piece.box.size)
+        for (name, box, data, _), windows in zip(primary, self._snapshot, strict=True):
             parts = data.detach().reshape(-1).split([len(window) for window in windows])
             flats = [window.copy_(part).numpy() for window, part in zip(windows, parts, strict=True)]
             entries.append(TensorEntry(box_key(name, box), box.shape, flats[0].dtype, flats))

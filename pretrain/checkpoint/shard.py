@@ -90,11 +90,13 @@ def write_shard(path: Path, entries: Sequence[TensorEntry], compressed: bool) ->
     def header(chunks: list[list[tuple[str, int]]]) -> bytes:
         table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
         offset = 0
-        for entry, own in zip(entries, chunks, strict=True):
-            size = sum(length for _, length in own)
+        for entry, entry_chunks in zip(entries, chunks, strict=True):
+            size = sum(length for _, length in entry_chunks)
             dtype, shape = ("U8", (size,)) if compressed else (_CODES[entry.dtype], entry.shape)
             table[entry.key] = {"dtype": dtype, "shape": shape, "data_offsets": (offset, offset + size)}
-            table["__metadata__"][entry.key] = " ".join(f"{digest}:{length}" for digest, length in own)
+            table["__metadata__"][entry.key] = " ".join(
+                f"{digest}:{length}" for digest, length in entry_chunks
+            )
             offset += size
         return json.dumps(table, separators=(",", ":")).encode()
 
@@ -104,13 +106,13 @@ def write_shard(path: Path, entries: Sequence[TensorEntry], compressed: bool) ->
     written: list[list[tuple[str, int]]] = [[] for _ in entries]
     with path.open("wb") as file:
         flushed = size = file.seek(8 + room)
-        for entry, own in zip(entries, written, strict=True):
+        for entry, record in zip(entries, written, strict=True):
             step = CHUNK_BYTES // entry.dtype.itemsize
             for window in entry.windows:
                 for first in range(0, window.size, step):
                     values = window[first : first + step]
                     data = compress(values) if compressed else values.view(np.uint8).data
-                    own.append((checksum(data), len(data)))
+                    record.append((checksum(data), len(data)))
                     size += file.write(data)
                     if size - flushed >= WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
                         # On Linux this sets the disk to work now, instead of at the final flush.

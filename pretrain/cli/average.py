@@ -28,19 +28,21 @@ def _newest(run: str, count: int) -> list[str]:
 
     if count < 1:
         raise UserError(f"--last {count} is not a count of checkpoints. Use one such as --last 3.")
-    found = candidates(run)
-    if len(found) < count:
+    checkpoints = candidates(run)
+    if len(checkpoints) < count:
         raise UserError(
-            f"--last {count} needs as many checkpoints, and {run} holds {len(found)}. "
-            f"Use --last {len(found)}. A run keeps checkpoint.keep of them."
+            f"--last {count} needs as many checkpoints, and {run} holds {len(checkpoints)}. "
+            f"Use --last {len(checkpoints)}. A run keeps checkpoint.keep of them."
         )
-    return [str(path) for path in reversed(found[:count])]
+    return [str(path) for path in reversed(checkpoints[:count])]
 
 
 def run(arguments: argparse.Namespace) -> None:
     from pretrain.checkpoint.rewrite import average
 
-    given, last, decay = arguments.checkpoints, arguments.last, arguments.decay
+    given = arguments.checkpoints
+    last = arguments.last
+    decay = arguments.decay
     if decay is not None and (last is None or not 0 < decay <= 1):
         raise UserError(
             f"--decay {decay:g} needs --last, and lies above 0 and at most 1: --last 4 --decay 0.5."

@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import TYPE_CHECKING
 
-from pretrain.cli.compose import add_config_arguments, compose_config
+from pretrain.compose.arguments import add_config_arguments, compose_config
 from pretrain.config import Config
 from pretrain.errors import Failure, UserError
 from pretrain.launcher.local import run_on_ranks, world_size
@@ -37,13 +37,13 @@ def run(arguments: argparse.Namespace) -> None:
         )
     config = compose_config(arguments.overrides, arguments.config_dir)
     from pretrain.data.corpus import open_corpus
-    from pretrain.run.resolve import resolve
-    from pretrain.run.synthetic import without_data
+    from pretrain.preflight.resolve import resolve_without_run
+    from pretrain.preflight.synthetic import without_data
 
     reads_data = bool(config.data.train or config.data.mix) and not arguments.random_data
     corpus = None
     if reads_data:
-        config, tokenizer = resolve(config)
+        config, tokenizer = resolve_without_run(config)
     else:
         config = without_data(config)
     config = with_kept_keys(config)
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _measure(config: Config, corpus: "Corpus | None", arguments: argparse.Namespace) -> None:
     from pretrain.bench.steps import as_text, bench
     from pretrain.comm.world import World
-    from pretrain.run.layout import with_layout
+    from pretrain.preflight.layout import with_layout
     from pretrain.run.memory import is_out_of_memory, memory_advice
 
     world = World.join()

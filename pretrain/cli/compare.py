@@ -34,9 +34,9 @@ def results_in(given: Iterable[str], nested: bool = True) -> "dict[str, Result]"
     from pretrain.launcher.slurm.status import current_status, open_run
     from pretrain.report.results import read_result
 
-    paths = [Path(each).expanduser() for each in given]
-    found = [open_run(str(run)) for path in paths for run in [*_runs_in(path, DEEPEST, nested)] or [path]]
-    directories = {directory.path.resolve(): directory for directory in found}
+    paths = [Path(text).expanduser() for text in given]
+    results = [open_run(str(run)) for path in paths for run in [*_runs_in(path, DEEPEST, nested)] or [path]]
+    directories = {directory.path.resolve(): directory for directory in results}
     common = Path(os.path.commonpath([path.parent for path in directories]))
     return {
         str(path.relative_to(common)): read_result(directory, current_status(directory)[0].state)
@@ -45,7 +45,7 @@ def results_in(given: Iterable[str], nested: bool = True) -> "dict[str, Result]"
 
 
 def _runs_in(path: Path, depth: int, nested: bool) -> Iterator[Path]:
-    if is_run := is_run_directory(path, strict=True) and (path / "config.yaml").exists():
+    if is_run := is_run_directory(path, strict=True):
         yield path
     if depth and (nested or not is_run):
         for folder in sorted(path.glob("*/")):
@@ -56,37 +56,42 @@ def _runs_in(path: Path, depth: int, nested: bool) -> Iterator[Path]:
 def show_ranking(results: "dict[str, Result]", as_json: bool) -> None:
     from pretrain.report.chart import short
     from pretrain.report.results import (
+        as_overrides,
         differing_keys,
         edges,
         ranked,
-        spelt,
         training_differences,
         validation_differences,
     )
 
-    runs, names = ranked(list(results.values())), {run.path: name for name, run in results.items()}
+    runs = ranked(list(results.values()))
+    names = {run.path: name for name, run in results.items()}
     scored = {names[run.path]: run for run in runs if run.val_loss}
     warnings = [*validation_differences(scored), *training_differences(results), *edges(runs)]
     if not scored and any(run.state == "done" for run in runs):
         warnings.append("No run has a val_loss, so one batch's loss ranks them. Give data.holdout=0.01, say.")
-    keys, fields = (
-        differing_keys(runs),
-        ("state", "step", "loss", "val_loss", "parameters", "tokens", "flops"),
-    )
+    keys = differing_keys(runs)
+    fields = ("state", "step", "loss", "val_loss", "parameters", "tokens", "flops")
     differences = [{key: run.values.get(key) for key in keys} for run in runs]
     if as_json:
         rows = [
-            {"run": str(run.path), **{field: getattr(run, field) for field in fields}, "differences": own}
-            for run, own in zip(runs, differences, strict=True)
+            {
+                "run": str(run.path),
+                **{field: getattr(run, field) for field in fields},
+                "differences": difference,
+            }
+            for run, difference in zip(runs, differences, strict=True)
         ]
         print(json.dumps({"runs": rows, "warnings": warnings}))
     else:
         table = [["run", "state", "val_loss" if scored else "loss", *fields[-3:], "differences"]]
-        for run, own in zip(runs, differences, strict=True):
+        for run, difference in zip(runs, differences, strict=True):
             loss = run.val_loss if scored else run.loss
             sizes = [short(size) if size else "-" for size in (run.parameters, run.tokens)]
             flops = f"{run.flops:.3g}" if run.flops else "-"
-            settings = spelt({key: value for key, value in own.items() if not key.startswith("checkpoint.")})
+            settings = as_overrides(
+                {key: value for key, value in difference.items() if not key.startswith("checkpoint.")}
+            )
             table.append(
                 [names[run.path], run.state, f"{loss:.4f}" if loss else "-", *sizes, flops, settings]
             )

@@ -5,8 +5,8 @@ import json
 import re
 from typing import Any
 
-from pretrain.cli.compose import add_config_arguments, compose_config, load_named_plugins
 from pretrain.cli.main import PLUGIN_KEYS
+from pretrain.compose.arguments import add_config_arguments, compose_config, load_named_plugins
 from pretrain.config.stored import with_plugins
 from pretrain.console import log
 from pretrain.errors import UserError
@@ -41,12 +41,13 @@ def _prepare(arguments: argparse.Namespace) -> None:
     config = compose_config(arguments.overrides, arguments.config_dir)
 
     from pretrain.data.cache import Cache
-    from pretrain.data.prepare import prepare_all
-    from pretrain.data.sources import training_sources, validation_sources
-    from pretrain.run.resolve import resolve
+    from pretrain.data.prepare.preparer import prepare_all
+    from pretrain.data.sources.find import training_sources, validation_sources
+    from pretrain.preflight.resolve import resolve_without_run
 
-    config, tokenizer = resolve(config)
-    summary, files = prepare_all(config, tokenizer, shard), {}
+    config, tokenizer = resolve_without_run(config)
+    summary = prepare_all(config, tokenizer, shard)
+    files = {}
     for part, find in {"sources": training_sources, "validation": validation_sources}.items():
         for source in find(config.data, Cache(config.data.cache)):
             if shard[1] == 1:  # one part of several may well be empty
@@ -69,14 +70,14 @@ def _described(counts: dict[str, Any]) -> str:
 
 def _show(arguments: argparse.Namespace) -> None:
     step = arguments.step
-    keys = [each for each in arguments.overrides if each.startswith(PLUGIN_KEYS)]
-    runs = [each for each in arguments.overrides if each not in keys]
+    keys = [override for override in arguments.overrides if override.startswith(PLUGIN_KEYS)]
+    runs = [override for override in arguments.overrides if override not in keys]
     if len(runs) != 1 or step is None or step < 1 or arguments.shard:
         raise UserError("Write: pretrain data show RUN --step N, where steps count from 1.")
 
     from pretrain.data.corpus import open_corpus
     from pretrain.data.loader import Loader
-    from pretrain.data.tokenizer import open_tokenizer
+    from pretrain.data.tokenizer.loading import open_tokenizer
     from pretrain.run.directory import RunDirectory
     from pretrain.run.history import changed_files
 
@@ -89,7 +90,8 @@ def _show(arguments: argparse.Namespace) -> None:
     if history := run.history():
         for change in changed_files(history.segment_at(step).files, corpus.fingerprint):
             log.warning("%s since step %d, so this may not be the batch that the run saw", change, step)
-    batch, names = Loader(config, corpus, origin).read(step), config.data.source_names
+    batch = Loader(config, corpus, origin).read(step)
+    names = config.data.source_names
     for source, tokens in zip(batch.sources, batch.tokens.tolist(), strict=True):
         sample = {"source": names[source], "tokens": tokens, "text": tokenizer.decode(tokens)}
         print(json.dumps(sample))

@@ -37,23 +37,26 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _examine(arguments: argparse.Namespace) -> None:
     from pretrain.doctor.report import as_text, examine
-    from pretrain.doctor.visit import Visit
+    from pretrain.doctor.runner import CheckRunner
 
-    visit, checks = Visit(arguments.timeout), []
-    for check in examine(visit, arguments.dir):
+    runner = CheckRunner(arguments.timeout)
+    checks = []
+    for check in examine(runner, arguments.dir):
         checks.append(check)
-        if visit.rank == 0 and not arguments.json:
+        if runner.rank == 0 and not arguments.json:
             print(printable(as_text(check)), flush=True)
     passed = all(check["passed"] for check in checks)
-    nodes = sorted({found["node"] for check in checks for found in check["problems"] if found["node"]})
-    if visit.rank == 0:
+    nodes = sorted({problem["node"] for check in checks for problem in check["problems"] if problem["node"]})
+    if runner.rank == 0:
         if arguments.json:
             print(json.dumps({"passed": passed, "bad_nodes": nodes, "checks": checks}), flush=True)
         if not passed:
             log.error("Checks have failed%s.", f" on {','.join(nodes)}" if nodes else "")
-    passed = visit.tell(passed)  # only now: a launcher ends the leader as soon as another rank has failed
-    visit.leave()
-    if visit.is_stuck:
+    passed = runner.broadcast(
+        passed
+    )  # only now: a launcher ends the leader as soon as another rank has failed
+    runner.leave()
+    if runner.is_stuck:
         os._exit(Failure.exit_status)  # the check's thread cannot be woken
     if not passed:
         raise Failure("")

@@ -5,13 +5,13 @@ import json
 import math
 from typing import TYPE_CHECKING, Any
 
-from pretrain.checkpoint.cut import cut_out
-from pretrain.cli.compose import add_config_arguments, compose_config, load_named_plugins
+from pretrain.compose.arguments import add_config_arguments, compose_config, load_named_plugins
 from pretrain.config import Config
 from pretrain.config.data import DataConfig
 from pretrain.config.origins import Level, flatten
 from pretrain.config.unused import unread_keys
 from pretrain.console import log, printable, progress_bar
+from pretrain.convert.cut import cut_out
 from pretrain.errors import UserError
 from pretrain.launcher.local import is_own_rank, run_on_ranks, world_size
 from pretrain.sharding.checks import check_layout
@@ -38,7 +38,7 @@ def add_cut_arguments(parser: argparse.ArgumentParser) -> None:
 
 def saved_config(arguments: argparse.Namespace, command: str, ranks: int = 1) -> tuple[Config, "Reader"]:
     """The stored model's config, with the command line's overrides."""
-    from pretrain.checkpoint.source import open_source
+    from pretrain.convert.init_from import open_source
     from pretrain.evaluate.saved import starting_config, with_stored_model
 
     load_named_plugins(arguments.overrides, arguments.config_dir)
@@ -49,7 +49,8 @@ def saved_config(arguments: argparse.Namespace, command: str, ranks: int = 1) ->
     saved = dict(flatten(base.to_dict()))
     named = {key for key, value in flatten(config.to_dict()) if value not in (None, saved.get(key))}
     named |= {key for key in config.keys_from(Level.COMMAND_LINE) if config.value_of(key) is not None}
-    warnings, source = unread_keys(command, config, named), arguments.checkpoint
+    warnings = unread_keys(command, config, named)
+    source = arguments.checkpoint
     if config.model.init_from not in (None, source):
         warnings.append(f"model.init_from has no effect: the weights are those of {source}.")
     name = config.data.tokenizer or ""
@@ -75,7 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _evaluate(config: Config, inherited: dict[str, Any], arguments: argparse.Namespace) -> None:
-    from pretrain.checkpoint.source import fetch_weights
+    from pretrain.convert.init_from import fetch_weights
     from pretrain.data.corpus import open_corpus
     from pretrain.evaluate.saved import fitting_tokenizer, loaded_engine
     from pretrain.evaluate.tasks import check_fewshot_fits, check_tasks, score_tasks
@@ -120,7 +121,8 @@ def _finite(value: Any) -> Any:
 
 def _table(report: dict[str, Any]) -> str:
     rows = list(report.get("sources", {}).items())
-    rows += [("all", report)] if len(rows) > 1 else []
+    if len(rows) > 1:
+        rows += [("all", report)]
     lines = [f"{'source':<24} {'loss':>9} {'bits/byte':>10} {'tokens':>12}"] if rows else []
     for name, row in rows:
         bits = "-" if row["bits_per_byte"] is None else f"{row['bits_per_byte']:.4f}"

@@ -4,9 +4,9 @@ import argparse
 import json
 from pathlib import Path
 
-from pretrain.checkpoint.cut import cut_out
 from pretrain.cli.eval import add_cut_arguments
 from pretrain.console import log
+from pretrain.convert.cut import cut_out
 from pretrain.errors import UserError
 
 
@@ -28,13 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from pretrain.checkpoint.hf.export import export
     from pretrain.checkpoint.reader import Reader
-    from pretrain.checkpoint.source import with_source
+    from pretrain.convert.hf.export import export
+    from pretrain.convert.init_from import with_source
 
     if not arguments.file_gb > 0:
         raise UserError(f"--file-gb {arguments.file_gb} is not a size. The default is 5.")
-    out, size = arguments.out, arguments.file_gb * 1e9
+    out = arguments.out
+    size = arguments.file_gb * 1e9
 
     def write(reader: Reader) -> str:
         reader.config = cut_out(reader.config, arguments.layers, arguments.experts, arguments.top_k)

@@ -4,8 +4,8 @@ import argparse
 import json
 import math
 
-from pretrain.cli.compose import add_config_arguments
 from pretrain.cli.eval import SOURCE_HELP, saved_config
+from pretrain.compose.arguments import add_config_arguments
 from pretrain.config.origins import Level
 from pretrain.console import log, printable, progress_bar
 from pretrain.errors import UserError
@@ -14,7 +14,8 @@ from pretrain.errors import UserError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CKPT", help=SOURCE_HELP)
     add_config_arguments(parser)
-    add, prompts = parser.add_argument, parser.add_mutually_exclusive_group()
+    add = parser.add_argument
+    prompts = parser.add_mutually_exclusive_group()
     prompts.add_argument(
         "--prompt",
         nargs="+",

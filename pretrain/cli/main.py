@@ -25,7 +25,7 @@ from pretrain.errors import (
     MachineFault,
     UserError,
     classified,
-    is_passing,
+    is_transient,
     suggest,
 )
 from pretrain.files import write_atomically
@@ -114,14 +114,13 @@ def _dispatch(command_line: Sequence[str]) -> None:
     if name not in COMMANDS:
         raise UserError(f"{name} is not a command. {suggest(name, COMMANDS)}")
     command = importlib.import_module(f"pretrain.cli.{name}")
-    prog, job = f"pretrain {name}", COMMANDS[name]
+    prog = f"pretrain {name}"
+    job = COMMANDS[name]
     if actions := getattr(command, "ACTIONS", None):
         action = _action(prog, actions, rest)
-        command, prog, job = (
-            importlib.import_module(f"{command.__name__}_{action}"),
-            f"{prog} {action}",
-            actions[action],
-        )
+        command = importlib.import_module(f"{command.__name__}_{action}")
+        prog = f"{prog} {action}"
+        job = actions[action]
         rest = rest[1:]
     parser = _Parser(prog=prog, description=job, allow_abbrev=False)
     command.add_arguments(parser)
@@ -133,11 +132,11 @@ def _dispatch(command_line: Sequence[str]) -> None:
             help="run the code of plugins that a checkpoint or run names; or name them with plugins=FILE",
         )
     parser.set_defaults(command_line=list(command_line), trust_plugins=False)
-    keys = [each for each in rest if name in _PLUGIN_KEYS_ONLY and each.startswith(PLUGIN_KEYS)]
-    arguments = parser.parse_intermixed_args([each for each in rest if each not in keys])
+    keys = [word for word in rest if name in _PLUGIN_KEYS_ONLY and word.startswith(PLUGIN_KEYS)]
+    arguments = parser.parse_intermixed_args([word for word in rest if word not in keys])
     with trusting(arguments.trust_plugins):
         if keys:
-            from pretrain.cli.compose import load_named_plugins
+            from pretrain.compose.arguments import load_named_plugins
 
             load_named_plugins(keys)
         command.run(arguments)
@@ -162,7 +161,7 @@ def run(words: Sequence[str]) -> int:
         if launched_size() > 1 and is_lost_peer(error):  # that rank, or its launcher, tells why
             log.warning("Lost contact with another rank: %s", str(error).splitlines()[0])
             return Failure.exit_status
-        if is_passing(error):
+        if is_transient(error):
             return _tell(MachineFault(f"A file system, or the hub, fails for now: {error}"))
         if not (mistake := plugin_error(error)):
             raise
@@ -172,7 +171,8 @@ def run(words: Sequence[str]) -> int:
 
 def _tell(failure: Failure) -> int:
     """Under torchrun or srun every rank reads the same command line, and one is enough to speak."""
-    leader, is_mistake = launched_rank() == 0, isinstance(failure, UserError)
+    leader = launched_rank() == 0
+    is_mistake = isinstance(failure, UserError)
     if is_mistake and str(failure) and REFUSAL_FILE in os.environ:
         with contextlib.suppress(OSError):
             write_atomically(Path(os.environ[REFUSAL_FILE]), printable(str(failure)))

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 
 from pretrain.arch.model import parameter_count
-from pretrain.cli.compose import add_config_arguments, compose_config
 from pretrain.comm.devices import DEVICES, GIB, Device, find_device
+from pretrain.compose.arguments import add_config_arguments, compose_config
 from pretrain.config.origins import Level
 from pretrain.console import log
 from pretrain.data.length import tokens_through, total_steps
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     config = compose_config(arguments.overrides, arguments.config_dir)
     keys = config.keys_from(Level.SAVED)
     if config.model.init_from or config.checkpoint.load or not config.model.vocab_size:
-        from pretrain.run.synthetic import without_data
+        from pretrain.preflight.synthetic import without_data
 
         config = without_data(config)
     config = with_precision(with_kept_keys(config), device)
@@ -70,7 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
     layouts = search.layouts()[: arguments.top or None]
     if not layouts:
         raise UserError(why_none(search))
-    rows, seq_len = config.train.global_batch, config.data.seq_len
+    rows = config.train.global_batch
+    seq_len = config.data.seq_len
     if layouts[0].estimate.mesh.dp > rows or (device.name != "cpu" and rows * seq_len < FEW_TOKENS * ranks):
         log.warning(
             f"A step of {rows} × {seq_len} tokens cannot keep {ranks} ranks busy. "
@@ -93,7 +94,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _device(arguments: argparse.Namespace) -> Device:
-    name, ranks = arguments.device.lower(), arguments.world_size
+    name = arguments.device.lower()
+    ranks = arguments.world_size
     if name == "cpu":
         device = this_machine(ranks)
     elif name == "custom":
@@ -116,7 +118,8 @@ def _device(arguments: argparse.Namespace) -> Device:
 
 
 def _show(report: dict[str, Any]) -> None:
-    device, layouts = report["device"], report["layouts"]
+    device = report["device"]
+    layouts = report["layouts"]
     active = f" ({report['active_parameters']:,} active)" * (
         report["active_parameters"] != report["parameters"]
     )

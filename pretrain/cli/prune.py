@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pretrain.cli.compose import add_config_arguments
 from pretrain.cli.eval import SOURCE_HELP, saved_config
+from pretrain.compose.arguments import add_config_arguments
 from pretrain.console import log, printable
 from pretrain.errors import UserError
 
@@ -44,7 +44,8 @@ def _sparsity(text: str) -> "Sparsity":
 
 
 def run(arguments: argparse.Namespace) -> None:
-    sparsity, tokens = _sparsity(arguments.sparsity), arguments.calibration_tokens
+    sparsity = _sparsity(arguments.sparsity)
+    tokens = arguments.calibration_tokens
     if tokens < 1:
         raise UserError(f"--calibration-tokens {tokens} is not valid. Give 1 or more.")
     if arguments.method == "magnitude" and tokens != CALIBRATION_TOKENS:
@@ -58,7 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _summary(report: dict[str, Any]) -> str:
-    before, after = report["loss_before"], report["loss_after"]
+    before = report["loss_before"]
+    after = report["loss_after"]
     loss = "No finite loss was measured. To score it, give `pretrain eval` data.validation=FILE."
     if before is not None and after is not None:
         loss = f"Loss {before:.4f} before and {after:.4f} after, on {report['validation_tokens']:,} tokens."

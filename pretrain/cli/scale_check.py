@@ -8,19 +8,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pretrain.arch.model import parameter_count
-from pretrain.cli.compose import add_config_arguments, compose_config
+from pretrain.compose.arguments import add_config_arguments, compose_config
 from pretrain.config import Config
 from pretrain.config.data import BYTE_VOCABULARY
 from pretrain.console import log, progress_bar
 from pretrain.errors import Failure, UserError
 from pretrain.files import write_atomically
-from pretrain.run.synthetic import without_data
+from pretrain.preflight.synthetic import without_data
 from pretrain.scale.check_sizes import sized
 
 if TYPE_CHECKING:
     from pretrain.scale.check import Check
 
-MOST_SIZES, MOST_STEPS, MOST_PARAMETERS = 16, 1000, 10**9
+MOST_SIZES = 16
+MOST_STEPS = 1000
+MOST_PARAMETERS = 10**9
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,15 +65,15 @@ def run(arguments: argparse.Namespace) -> None:
 
     seeds = range(config.train.seed, config.train.seed + arguments.seeds)
     with progress_bar("Training", len(configs) * len(seeds)) as advance:
-        found = check(axis, configs, arguments.steps, seeds, advance)
-    print(json.dumps(_as_json(found)) if arguments.json else _as_text(found))
+        result = check(axis, configs, arguments.steps, seeds, advance)
+    print(json.dumps(_as_json(result)) if arguments.json else _as_text(result))
     try:
-        write_atomically(plot, drawn(found))
+        write_atomically(plot, drawn(result))
     except OSError as error:
         raise UserError(f"Cannot write --plot {plot}: {error.strerror}. Choose another.") from None
     log.info("The plot is in %s.", plot)
-    if found.failed:
-        raise Failure(f"The rates do not carry over to another {axis}. {_advice(config, found)}")
+    if result.failed:
+        raise Failure(f"The rates do not carry over to another {axis}. {_advice(config, result)}")
 
 
 def _sizes(config: Config, axis: str, text: str | None) -> list[int]:
@@ -79,7 +81,7 @@ def _sizes(config: Config, axis: str, text: str | None) -> list[int]:
         unit = config.model.dim // math.gcd(config.model.dim, config.model.heads)
         return [unit * factor for factor in (2, 4, 8, 16)]
     listed = re.fullmatch(r"\s*[1-9]\d{0,7}(\s*,\s*[1-9]\d{0,7})+\s*", text)
-    sizes = sorted({int(each) for each in text.split(",")}) if listed else []
+    sizes = sorted({int(number) for number in text.split(",")}) if listed else []
     if not 2 <= len(sizes) <= MOST_SIZES or sizes[-1] < 2 * sizes[0]:
         raise UserError(
             f"--{axis}s {text:.80} must list 2 to {MOST_SIZES} whole numbers over a twofold range or more, "
@@ -88,33 +90,33 @@ def _sizes(config: Config, axis: str, text: str | None) -> list[int]:
     return sizes
 
 
-def _advice(config: Config, found: "Check") -> str:
+def _advice(config: Config, result: "Check") -> str:
     key, size = (
-        ("base_dim", config.model.dim) if found.axis == "width" else ("base_layers", config.model.layers)
+        ("base_dim", config.model.dim) if result.axis == "width" else ("base_layers", config.model.layers)
     )
-    if not all(map(math.isfinite, found.slopes.values())):
+    if not all(map(math.isfinite, result.slopes.values())):
         return "A run has diverged: lower optim.lr."
     if not getattr(config.model, key):
-        return f"Name the {found.axis} at which you tuned them, as in model.{key}={size}."
-    return f"Look at {found.failed[0]}, or try larger {found.axis}s or a lower optim.lr."
+        return f"Name the {result.axis} at which you tuned them, as in model.{key}={size}."
+    return f"Look at {result.failed[0]}, or try larger {result.axis}s or a lower optim.lr."
 
 
-def _as_json(found: "Check") -> dict[str, object]:
+def _as_json(result: "Check") -> dict[str, object]:
     def finite(number: float) -> float | None:
         return number if math.isfinite(number) else None
 
     return {
-        "passed": not found.failed,
-        "slopes": {name: finite(slope) for name, slope in found.slopes.items()},
-        "failed": found.failed,
-        f"{found.axis}s": found.sizes,
-        "values": {name: list(map(finite, values)) for name, values in found.values.items()},
+        "passed": not result.failed,
+        "slopes": {name: finite(slope) for name, slope in result.slopes.items()},
+        "failed": result.failed,
+        f"{result.axis}s": result.sizes,
+        "values": {name: list(map(finite, values)) for name, values in result.values.items()},
     }
 
 
-def _as_text(found: "Check") -> str:
-    lines = [f"{f'Mean size at {found.axis}':<22}{''.join(f'{size:>10}' for size in found.sizes)}   slope"]
-    for name, slope in found.slopes.items():
-        values = "".join(f"{value:>10.3g}" for value in found.values[name])
-        lines.append(f"{name:<22}{values}{slope:>+8.2f}{'  failed' * (name in found.failed)}")
-    return "\n".join([*lines, "FAILED" if found.failed else "PASSED"])
+def _as_text(result: "Check") -> str:
+    lines = [f"{f'Mean size at {result.axis}':<22}{''.join(f'{size:>10}' for size in result.sizes)}   slope"]
+    for name, slope in result.slopes.items():
+        values = "".join(f"{value:>10.3g}" for value in result.values[name])
+        lines.append(f"{name:<22}{values}{slope:>+8.2f}{'  failed' * (name in result.failed)}")
+    return "\n".join([*lines, "FAILED" if result.failed else "PASSED"])

@@ -31,7 +31,8 @@ def run(arguments: argparse.Namespace) -> None:
             cause = "has no val_loss, or no known size" if result.state == "done" else f"is {result.state}"
             log.warning("%s is left out: it %s.", name, cause)
     report = fit_runs(comparable(results), arguments.predict)
-    law, best = report["law"], report["prediction"]
+    law = report["law"]
+    best = report["prediction"]
     if arguments.json:
         print(json.dumps(report))
     else:

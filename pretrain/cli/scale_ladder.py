@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pretrain.cli.compare import print_table
-from pretrain.cli.compose import add_config_arguments, compose_config
 from pretrain.cli.train import add_jobs_argument, train_and_rank
 from pretrain.comm.environment import launched_size
+from pretrain.compose.arguments import add_config_arguments, compose_config
 from pretrain.config import Config
 from pretrain.config.origins import Level
 from pretrain.config.training import LENGTH_KEYS
@@ -61,12 +61,11 @@ def run(arguments: argparse.Namespace) -> None:
     config = compose_config(arguments.overrides, arguments.config_dir)
 
     from pretrain.launcher.local import world_size
-    from pretrain.run.preflight import review
-    from pretrain.run.resolve import resolve
+    from pretrain.preflight.resolve import resolve_without_run, review
     from pretrain.scale.ladder import check_base, rungs
 
     check_base(config)
-    config, _ = resolve(config)
+    config, _ = resolve_without_run(config)
     for key in sorted(config.keys_from(Level.FILE) & _REPLACED):
         if config.value_of(key):
             log.warning("%s has no effect: a ladder sets it for each run, from --budgets.", key)
@@ -84,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
     elif arguments.dry_run:
         reviews = [review(chain[0], world_size(arguments.nproc)) for chain in chains]
         replace(reviews[0], config=chains[0][-1]).warn()  # of the longest run, which has every stage
-        _show([_described(each) for chain in chains for each in chain], arguments.json)
+        _show([_described(rung) for chain in chains for rung in chain], arguments.json)
     else:
         train_and_rank(chains, arguments)
 

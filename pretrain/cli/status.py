@@ -25,7 +25,8 @@ def run(arguments: argparse.Namespace) -> None:
     record = JobRecord.read(directory.path)
     checkpoint = max((step for step, _ in list_checkpoints(directory.path)), default=None)
     reason = entry.reason if entry and entry.state == "PENDING" and entry.reason != "None" else None
-    size, spent = size_of(directory), goodput.time_spent(directory)
+    size = size_of(directory)
+    spent = goodput.time_spent(directory)
     shares = goodput.shares(spent)
     if arguments.json:
         more = {"restarts": status.restarts, "checkpoint": checkpoint, "job": record and record.id}

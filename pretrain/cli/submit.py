@@ -3,8 +3,8 @@
 import argparse
 import json
 
-from pretrain.cli.compose import add_config_arguments
 from pretrain.cli.train import composed_jobs
+from pretrain.compose.arguments import add_config_arguments
 from pretrain.console import log, printable
 
 
@@ -36,7 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
     checked = [(config, estimates(config)) for config in map(check, jobs)]
     queued = []
     for config, estimated in checked:
-        folder, script = config.run.dir, batch_script(config)
+        folder = config.run.dir
+        script = batch_script(config)
         job = None if arguments.dry_run else submit(config)
         queued.append({"run": folder, "job": job, "script": script, "estimates": estimated})
         if not arguments.json:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import yaml
 
 from pretrain.cli.compare import results_in, show_ranking
-from pretrain.cli.compose import (
+from pretrain.comm.environment import launched_rank, launched_size
+from pretrain.compose.arguments import (
     add_config_arguments,
     compose_config,
     key_of,
@@ -16,7 +17,6 @@ from pretrain.cli.compose import (
     sweep,
     sweep_names,
 )
-from pretrain.comm.environment import launched_rank, launched_size
 from pretrain.config import Config
 from pretrain.config.origins import Level
 from pretrain.console import log
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     from pretrain.run.signals import Signals
 
     if local.is_own_rank():
-        stop_at = [int(each.removeprefix("train.stop_at=")) for each in arguments.overrides]
+        stop_at = [int(override.removeprefix("train.stop_at=")) for override in arguments.overrides]
         return training.as_own_rank(Path(arguments.resume), *stop_at)
     if not arguments.multirun and (arguments.json or arguments.jobs is not None):
         raise UserError("--jobs and --json belong to a sweep. Add --multirun, or leave them out.")
@@ -77,8 +77,8 @@ def run(arguments: argparse.Namespace) -> None:
 def as_trained(config: Config) -> Config:
     """With what its source model, or the run that it would resume, decides."""
     from pretrain.planner.auto import with_kept_keys
+    from pretrain.preflight.inherit import inherit
     from pretrain.run.directory import RunDirectory
-    from pretrain.run.inherit import inherit
     from pretrain.run.start import decide_start
 
     recorded = RunDirectory(config.run.dir).history()
@@ -116,8 +116,8 @@ def composed_jobs(arguments: argparse.Namespace) -> list[Config]:
 
 def _job(arguments: argparse.Namespace, overrides: list[str]) -> Config:
     from pretrain.checkpoint.catalog import list_checkpoints
-    from pretrain.run.changes import check_queued_plugins
-    from pretrain.run.resume import saved_config
+    from pretrain.preflight.changes import check_queued_plugins
+    from pretrain.preflight.resume import saved_config
 
     if not arguments.resume:
         return compose_config(overrides, arguments.config_dir)

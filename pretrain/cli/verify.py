@@ -5,13 +5,13 @@ import json
 import math
 from typing import TYPE_CHECKING
 
-from pretrain.cli.compose import add_config_arguments, compose_config
+from pretrain.compose.arguments import add_config_arguments, compose_config
 from pretrain.config import Config
 from pretrain.errors import Failure
 from pretrain.launcher.local import run_on_ranks, world_size
 from pretrain.planner.auto import with_kept_keys
-from pretrain.run.layout import with_layout
-from pretrain.run.synthetic import without_data
+from pretrain.preflight.layout import with_layout
+from pretrain.preflight.synthetic import without_data
 from pretrain.sharding.checks import check_layout
 from pretrain.sharding.mesh import Mesh
 from pretrain.verify.shrink import shrink
@@ -73,7 +73,9 @@ def _as_json(comparisons: "list[Comparison]") -> dict[str, object]:
 def _as_text(config: Config, size: int, comparisons: "list[Comparison]") -> str:
     from pretrain.verify.compare import TOLERANCES
 
-    model, train, seq_len = config.model, config.train, config.data.seq_len
+    model = config.model
+    train = config.train
+    seq_len = config.data.seq_len
     axes = ", ".join(f"{axis} {count}" for axis, count in vars(Mesh.of(config, size)).items())
     lines = [
         f"Layout: {axes}, shard={config.parallel.shard}.",
@@ -81,10 +83,10 @@ def _as_text(config: Config, size: int, comparisons: "list[Comparison]") -> str:
         f"{model.vocab_size} ids, and {train.steps} steps of {train.global_batch} × {seq_len} tokens.",
         "The largest relative differences from one process:",
     ]
-    for each in comparisons:
-        for kind, (difference, step, what) in each.largest.items():
-            limit = TOLERANCES[each.precision][kind]
+    for comparison in comparisons:
+        for kind, (difference, step, what) in comparison.largest.items():
+            limit = TOLERANCES[comparison.precision][kind]
             lines.append(
-                f"  {each.name} {kind:<9}{difference:8.1e}  (limit {limit:.1e}; {what}, step {step})"
+                f"  {comparison.name} {kind:<9}{difference:8.1e}  (limit {limit:.1e}; {what}, step {step})"
             )
     return "\n".join([*lines, "FAILED" if comparisons[-1].failure else "PASSED"])

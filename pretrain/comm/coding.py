@@ -54,15 +54,19 @@ def _repacked(digits: Tensor, bits: int, new_bits: int) -> Tensor:
 def encode_(code: Tensor, shard: Tensor) -> Tensor:
     """Fills `code`, and returns whether the escapes overflowed their area, which makes it useless."""
     rests, packed, escape_starts, lowest, escapes = code.split(code_sizes(len(shard)))
-    pairs, room = shard.view(torch.uint8).view(-1, 2), len(escapes)
-    rare, seen = escapes.new_zeros(room + 1), shard.new_zeros((), dtype=torch.int64)
+    pairs = shard.view(torch.uint8).view(-1, 2)
+    room = len(escapes)
+    rare = escapes.new_zeros(room + 1)
+    seen = shard.new_zeros((), dtype=torch.int64)
     for weights, triples, blocks in _spans(len(shard), 1):
         low, high = pairs[weights].unbind(-1)
-        rests[weights], exponents = high & 0x80 | low & 0x7F, high << 1 | low >> 7
+        rests[weights] = high & 0x80 | low & 0x7F
+        exponents = high << 1 | low >> 7
         lowest[blocks] = _best_windows(exponents)
         # An exponent below the window wraps round to above it.
         digits = (exponents - _for_each_weight(lowest[blocks], len(low))).clamp_(max=ESCAPE)
-        packed[triples], escaped = _repacked(digits, 3, 8), digits == ESCAPE
+        packed[triples] = _repacked(digits, 3, 8)
+        escaped = digits == ESCAPE
         counts = escaped.cumsum(0) + seen
         starts = counts[::CODE_SEGMENT] - escaped[::CODE_SEGMENT].long()
         escape_starts.view(torch.int32).narrow(0, weights.start // CODE_SEGMENT, len(starts)).copy_(starts)
@@ -75,14 +79,17 @@ def encode_(code: Tensor, shard: Tensor) -> Tensor:
 def decode_(shards: Tensor, codes: Tensor) -> None:
     """codes [shards, bytes] -> shards [shards, weights]. It counts the escapes itself, in order."""
     rests, packed, _, lowest, escapes = codes.split(code_sizes(shards.shape[1]), 1)
-    pairs, seen = shards.view(torch.uint8).unflatten(1, (-1, 2)), codes.new_zeros(1, dtype=torch.int64)
+    pairs = shards.view(torch.uint8).unflatten(1, (-1, 2))
+    seen = codes.new_zeros(1, dtype=torch.int64)
     for weights, triples, blocks in _spans(shards.shape[1], len(shards)):
-        digits, rest = _repacked(packed[:, triples], 8, 3), rests[:, weights]
+        digits = _repacked(packed[:, triples], 8, 3)
+        rest = rests[:, weights]
         escaped = digits == ESCAPE
         # One flat scan: along an axis, CUDA gives each long row a single block of threads.
         counts = escaped.flatten().cumsum(0).view_as(escaped)
         counts += seen - F.pad(counts[:-1, -1:], (0, 0, 1, 0))
-        rare, seen = escapes.gather(1, (counts - 1).clamp_(0, escapes.shape[1] - 1)), counts[:, -1:]
+        rare = escapes.gather(1, (counts - 1).clamp_(0, escapes.shape[1] - 1))
+        seen = counts[:, -1:]
         exponents = rare.where(escaped, digits + _for_each_weight(lowest[:, blocks], rest.shape[1]))
         pairs[:, weights, 0] = exponents << 7 | rest & 0x7F
         pairs[:, weights, 1] = rest & 0x80 | exponents >> 1

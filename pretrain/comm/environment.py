@@ -88,7 +88,8 @@ def serves_store() -> bool:
 
 def meeting_point() -> tuple[str, int]:
     """The host and port of the ranks' store."""
-    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    host = os.environ.get("MASTER_ADDR")
+    port = os.environ.get("MASTER_PORT")
     if is_on_one_machine() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         host = "127.0.0.1"
     if not _under_srun():

@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 from pretrain.comm import environment
 
-_INTERFACE, _LAZY = "GLOO_SOCKET_IFNAME", "TORCH_GLOO_LAZY_INIT"
+_INTERFACE = "GLOO_SOCKET_IFNAME"
+_LAZY = "TORCH_GLOO_LAZY_INIT"
 _SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address
 
 
@@ -61,9 +62,12 @@ def _outer_address(host: str) -> str:
 def _interface_towards(address: str) -> str | None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((address, 9))  # sends nothing: the kernel only chooses the route
-        own = socket.inet_aton(probe.getsockname()[0])
+        local_address = socket.inet_aton(probe.getsockname()[0])
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):  # it has no address
-                if fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24] == own:
+                if (
+                    fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24]
+                    == local_address
+                ):
                     return name
     return None

@@ -33,7 +33,8 @@ class Pending:
         self._finish = finish
 
     def wait(self) -> None:
-        finish, self._finish = self._finish, None
+        finish = self._finish
+        self._finish = None
         if finish:
             finish()
 
@@ -65,10 +66,13 @@ class Group:
         tag: int = 0,
     ) -> None:
         """With different tags, two threads may send JSON over one gloo `handle`."""
-        self.ranks, self.rank, self.size = tuple(ranks), rank, len(ranks)  # `ranks` are the world's numbers
+        self.ranks = tuple(ranks)
+        self.rank = rank
+        self.size = len(ranks)  # `ranks` are the world's numbers
         self.purpose = purpose
         self.name = f"{purpose}-{next(Group._serial)}"
-        self._handle, self._tag = handle, tag
+        self._handle = handle
+        self._tag = tag
         self._timer = timer or PhaseTimer(torch.device("cpu"))
         self._launches = launches.Launches(purpose, self.ranks, rank)
         Group._named[self.name] = self
@@ -96,7 +100,8 @@ class Group:
     def _collective(self, operation: Operation) -> Pending:
         if self.size > 1:
             return self.launch(operation)
-        (source,), (target,) = operation.inputs, operation.outputs
+        (source,) = operation.inputs
+        (target,) = operation.outputs
         if target is not source:
             target.copy_(source.view(target.shape))  # does nothing where they are the same memory
         return Pending()
@@ -123,10 +128,11 @@ class Group:
             if not self._is_gloo:
                 return _all_gather(outputs[0].view(-1), inputs[0].view(-1), self._handle, async_op=True).wait
             # gloo's own all-gather goes through a second copy of the whole.
-            parts, own = outputs[0].view(self.size, -1), inputs[0].view(-1)
-            parts[self.rank].copy_(own)
+            parts = outputs[0].view(self.size, -1)
+            local = inputs[0].view(-1)
+            parts[self.rank].copy_(local)
             return self._send_and_receive(
-                [(peer, own) for peer in self._others], [(p, parts[p]) for p in self._others]
+                [(peer, local) for peer in self._others], [(p, parts[p]) for p in self._others]
             )
 
         return self._collective(Operation("all_gather", [part], [whole], start))
@@ -136,18 +142,20 @@ class Group:
 
         def start(inputs: list[Tensor], outputs: list[Tensor]) -> Finish:
             if not self._is_gloo:
-                own, parts = outputs[0].view(-1), inputs[0].view(-1)
-                return _reduce_scatter(own, parts, group=self._handle, async_op=True).wait
+                local = outputs[0].view(-1)
+                parts = inputs[0].view(-1)
+                return _reduce_scatter(local, parts, group=self._handle, async_op=True).wait
             # gloo's own reduce-scatter is a whole all-reduce: twice the bytes.
-            parts, own = inputs[0].view(self.size, -1), outputs[0].view(-1)
-            arrivals = [(peer, torch.empty_like(own)) for peer in self._others]
+            parts = inputs[0].view(self.size, -1)
+            local = outputs[0].view(-1)
+            arrivals = [(peer, torch.empty_like(local)) for peer in self._others]
             arrived = self._send_and_receive([(peer, parts[peer]) for peer in self._others], arrivals)
 
             def add_up() -> None:
                 arrived()
-                own.copy_(parts[self.rank])
+                local.copy_(parts[self.rank])
                 for _, arrival in arrivals:
-                    own.add_(arrival)
+                    local.add_(arrival)
 
             return add_up
 
@@ -215,8 +223,9 @@ class Group:
                 self._send_json(result, self.rank - span)
             if self.rank and to_all:
                 result = self._receive_json(self.rank - span)
-            for child in reversed(children) if to_all else ():
-                self._send_json(result, child)
+            if to_all:
+                for child in reversed(children):
+                    self._send_json(result, child)
 
         if self.size > 1:
             self.launch(Operation("reduce_json", [], [], lambda inputs, outputs: travel)).wait()
@@ -243,8 +252,9 @@ class Group:
         return self.reduce_json(None if self.rank else value, lambda first, _: first)
 
     def agree(self, function: Callable[[], Result]) -> Result:
-        """Run `function`, again after a passing fault. If it fails on any rank, all raise the first such."""
-        results, report = [], None
+        """Run `function`, retrying transient faults. If any rank fails, all raise the first failure."""
+        results = []
+        report = None
         try:
             results.append(retried(function)())
         except Failure as failure:

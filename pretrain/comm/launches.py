@@ -19,7 +19,8 @@ class Launches:
     """A group's counts, under names that all its members share."""
 
     def __init__(self, purpose: str, ranks: tuple[int, ...], rank: int) -> None:
-        self._name, self._rank = f"{purpose} {hash(ranks):x}", rank
+        self._name = f"{purpose} {hash(ranks):x}"
+        self._rank = rank
         _counts[self._name] += 0
 
     def count(self, peers: Sequence[int]) -> None:
@@ -36,11 +37,11 @@ def launched() -> dict[str, int]:
 def laggards(counts: Sequence[Mapping[str, int]]) -> tuple[set[int], set[int]]:
     """From each rank's `launched`: those behind another in some group, and those ahead of another."""
     numbers: dict[str, set[int]] = {}
-    for own in counts:
-        for group, number in own.items():
+    for row in counts:
+        for group, number in row.items():
             numbers.setdefault(group, set()).add(number)
-    behind = {rank for rank, own in enumerate(counts) if any(n < max(numbers[g]) for g, n in own.items())}
-    ahead = {rank for rank, own in enumerate(counts) if any(n > min(numbers[g]) for g, n in own.items())}
+    behind = {rank for rank, row in enumerate(counts) if any(n < max(numbers[g]) for g, n in row.items())}
+    ahead = {rank for rank, row in enumerate(counts) if any(n > min(numbers[g]) for g, n in row.items())}
     return behind, ahead
 
 

@@ -25,9 +25,9 @@ def placed_rank(store: Any, task: int, size: int, local_size: int) -> int:
         return task
     store.set(f"address/{task}", os.environ[ADDRESS])
     if task == 0:
-        addresses = store.multi_get([f"address/{each}" for each in range(size)])
+        addresses = store.multi_get([f"address/{other}" for other in range(size)])
         order = in_topology_order([address.decode() for address in addresses])
-        store.multi_set([f"rank/{each}" for each in order], [str(rank) for rank in range(size)])
+        store.multi_set([f"rank/{other}" for other in order], [str(rank) for rank in range(size)])
         if order != sorted(order):
             log.info("The ranks follow SLURM's topology, so their numbers are not those of its tasks.")
     return int(store.get(f"rank/{task}"))

@@ -26,11 +26,11 @@ class CollectiveChecker:
 
     def first_fault(self) -> str | None:
         """The first fault of any rank. All ranks call it."""
-        own = self.faults + [f"{label} was never waited for" for label in self.unfinished.values()]
-        # Each distinct meeting travels once: spelt out every time, a large job's would fill the memory.
+        rank_faults = self.faults + [f"{label} was never waited for" for label in self.unfinished.values()]
+        # Each distinct meeting travels once: written out every time, a large job's would fill the memory.
         numbers: dict[Meeting, int] = {}
         queue = [[numbers.setdefault(meeting, len(numbers)) for meeting in batch] for batch in self.queue]
-        records = self._host.gather_json({"faults": own, "meetings": list(numbers), "queue": queue})
+        records = self._host.gather_json({"faults": rank_faults, "meetings": list(numbers), "queue": queue})
         for rank, record in enumerate(records):
             if record["faults"]:
                 return f"on rank {rank}, {record['faults'][0]}"
@@ -48,7 +48,8 @@ class StrictGroup(Group):
         self._checker = checker
 
     def launch(self, operation: Operation) -> Pending:
-        checker, number = self._checker, len(self._checker.queue)
+        checker = self._checker
+        number = len(self._checker.queue)
         label = f"{operation.kind} of the {self.purpose} group"
         checker.queue.append(self._meetings(label, operation))
         checker.unfinished[number] = label
@@ -81,9 +82,11 @@ class StrictGroup(Group):
             return [Meeting(label, self.ranks)]
         if operation.kind != "exchange":
             return [Meeting(described(operation.inputs[0]), self.ranks)]
-        own, peers = self.ranks[self.rank], [self.ranks[peer] for peer in operation.peers]
+        mine = self.ranks[self.rank]
+        peers = [self.ranks[peer] for peer in operation.peers]
         ends = [
-            (own, peer) if index < len(operation.inputs) else (peer, own) for index, peer in enumerate(peers)
+            (mine, peer) if index < len(operation.inputs) else (peer, mine)
+            for index, peer in enumerate(peers)
         ]
         return list(map(Meeting, map(described, operation.inputs + operation.outputs), ends))
 

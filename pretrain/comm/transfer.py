@@ -28,17 +28,18 @@ class Transfer:
     """A rank needs only the moves that start or end at it, in any order."""
 
     def __init__(self, moves: Iterable[Move], group: Group) -> None:
-        self._group, own = group, group.ranks[group.rank]
+        self._group = group
+        this_rank = group.ranks[group.rank]
         self._kept: list[Move] = []
         self._sends: dict[int, list[Move]] = defaultdict(list)  # by the peer's rank in the group
         self._receives: dict[int, list[Move]] = defaultdict(list)
         index = {rank: at for at, rank in enumerate(group.ranks)}
         for move in sorted(moves):
-            if move.source == move.target == own:
+            if move.source == move.target == this_rank:
                 self._kept.append(move)
-            elif move.source == own:
+            elif move.source == this_rank:
                 self._sends[index[move.target]].append(move)
-            elif move.target == own:
+            elif move.target == this_rank:
                 self._receives[index[move.source]].append(move)
 
     def start(self, source: Holdings, target: Holdings, dtype: torch.dtype, device: torch.device) -> Pending:
@@ -61,7 +62,7 @@ class Transfer:
 def _messages(
     moves: dict[int, list[Move]], dtype: torch.dtype, device: torch.device
 ) -> list[tuple[int, Tensor]]:
-    sizes = [sum(move.box.size for move in own) for own in moves.values()]
+    sizes = [sum(move.box.size for move in rank_moves) for rank_moves in moves.values()]
     return list(
         zip(moves, torch.empty(sum(sizes), dtype=dtype, device=device).split_with_sizes(sizes), strict=True)
     )

@@ -33,8 +33,11 @@ class World:
         timeout_s: float = 1800,
     ) -> None:
         """With more than one rank, torch's default process group must exist: see `join`."""
-        self.rank, self.size, self.device = rank, size, device
-        self.local_rank, self.local_size = local_rank, local_size
+        self.rank = rank
+        self.size = size
+        self.device = device
+        self.local_rank = local_rank
+        self.local_size = local_size
         self.store = store
         self.timer = PhaseTimer(device)
         self.make_group: Callable[..., Group] = Group  # the strict communicator takes this place
@@ -55,8 +58,10 @@ class World:
 
     @staticmethod
     def join(timeout_s: float = 1800) -> "World":
-        rank, size = environment.launched_rank(), environment.launched_size()
-        local_rank, local_size = environment.local_rank(), environment.local_size()
+        rank = environment.launched_rank()
+        size = environment.launched_size()
+        local_rank = environment.local_rank()
+        local_size = environment.local_size()
         device = own_device(local_rank, local_size)
         _share_threads(local_size)
         if size == 1:

@@ -4,33 +4,11 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from pretrain.config.roles import Role, keys_with
 from pretrain.config.schema import Config, flatten
 from pretrain.plugins.locate import short_name
 
-# Every other key defines the result, so a new key is guarded unless it is listed here.
-FREE_KEYS = (
-    "run",
-    "parallel",
-    "checkpoint",
-    "eval",
-    "guard",  # what it does to a run is recorded in the run's history
-    "log",
-    "profile",
-    "wandb",
-    "slurm",
-    "train.micro_batch",
-    "train.recompute",
-    "train.kernels",
-    "train.compile",
-    "train.graph",
-    "train.deterministic",
-    "train.stop_at",
-    "data.cache",
-    "data.max_epochs",
-    "data.validation",
-)
-
-_READING = ("text_field", "chat_loss", "split_on", "separator")  # they decide which tokens a file gives
+FREE_KEYS = keys_with(Role.FREE, Config)
 
 Changes = dict[str, tuple[Any, Any]]  # key -> (old, new)
 
@@ -42,18 +20,22 @@ def covers(names: Iterable[str], key: str) -> bool:
 
 def _defining(config: Config) -> dict[str, Any]:
     values = {key: value for key, value in flatten(config.to_dict()) if not covers(FREE_KEYS, key)}
-    model, data = config.model, config.data
-    # Spelling out a default changes nothing, and neither does a key that another outranks.
+    model = config.model
+    data = config.data
+    # Spelling out a default changes nothing, and neither does a key that another overrides.
     values |= {"model.kv_heads": model.key_heads, "model.head_dim": model.head_size}
-    values |= {"data.holdout": None} if data.validation else {}
-    values |= {"data.train": None} if data.mix else {}
+    if data.validation:
+        values |= {"data.holdout": None}
+    if data.mix:
+        values |= {"data.train": None}
     values["plugins"] = [f"{short_name(name)} {hash:.12}" for name, hash in config.hashed_plugins]
     del values["plugin_hashes"]
     return values
 
 
 def changes(old: Config, new: Config) -> Changes:
-    before, after = _defining(old), _defining(new)
+    before = _defining(old)
+    after = _defining(new)
     pairs = {key: (before.get(key), after.get(key)) for key in before | after}
     if old.plugin_hashes and old.plugin_hashes == new.plugin_hashes:  # the same code, under any name
         del pairs["plugins"]
@@ -67,7 +49,7 @@ def validation_changes(old: Config, new: Config) -> Changes:
         data = config.data
         values: dict[str, Any] = {"eval.tokens": config.eval.tokens, "data.tokenizer": data.tokenizer}
         values["data.version"] = max(data.version, 1)  # 0 and 1 score the same tokens
-        values |= {f"data.{key}": getattr(data, key) for key in _READING}
+        values |= {f"data.{key}": getattr(data, key) for key in keys_with(Role.TOKENS, type(data))}
         if data.validation:
             return values | {"data.validation": data.model_dump(mode="json")["validation"]}
         values["data.holdout"] = data.holdout
@@ -87,8 +69,8 @@ def _same(old: Any, new: Any) -> bool:
     return old == new and (not old or type(old) is type(new))
 
 
-def describe(found: Changes) -> list[str]:
+def describe(changed: Changes) -> list[str]:
     def show(value: Any) -> str:
         return f"{value if isinstance(value, str) else json.dumps(value, ensure_ascii=False):.200}"
 
-    return [f"{key}: {show(old)} -> {show(new)}" for key, (old, new) in found.items()]
+    return [f"{key}: {show(old)} -> {show(new)}" for key, (old, new) in changed.items()]

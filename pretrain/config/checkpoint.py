@@ -4,18 +4,19 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from pretrain.config.roles import Role
 from pretrain.config.section import Count, NonNegative, Section, Size, Text, Texts, as_list
 
 
 class CheckpointConfig(Section):
-    every: Count = 0
+    every: Annotated[Count, Role.LASTING] = 0
     """Save at every Nth step. 0: not by steps. The last step is always saved."""
-    every_minutes: NonNegative = 30.0
+    every_minutes: Annotated[NonNegative, Role.LASTING] = 30.0
     """Save when this long has passed since the last save. 0: not by time."""
-    keep: Count = 3
+    keep: Annotated[Count, Role.LASTING] = 3
     """How many of the newest checkpoints stay, besides those that are
     [never deleted](checkpoints.md#what-is-kept). 0: all."""
-    keep_every: Count = 0
+    keep_every: Annotated[Count, Role.LASTING] = 0
     """Save at every Nth step, and never delete these checkpoints. 0: none."""
     load: Text | None = None
     """A checkpoint, or a run's newest, to branch from. It decides the model, the tokenizer and `optim.lr`,
@@ -23,7 +24,7 @@ class CheckpointConfig(Section):
     reset: Annotated[list[Literal["progress", "data", "optimizer"]], BeforeValidator(as_list)] = []
     """What a branch starts afresh: `progress` (the step and the schedule), `data` (the place in the data)
     or `optimizer` (momentum and moments)."""
-    compress: bool = False
+    compress: Annotated[bool, Role.LASTING] = False
     """Compress checkpoints, without loss."""
 
     @model_validator(mode="after")
@@ -37,9 +38,9 @@ class CheckpointConfig(Section):
 
 
 class EvalConfig(Section):
-    every: Count = 1000
+    every: Annotated[Count, Role.ONLY_TRAINING_READS | Role.IN_PRESETS] = 1000
     """Evaluate before the first step, at every Nth, and at the last. 0: never."""
-    tokens: Size | None = 2**20
+    tokens: Annotated[Size | None, Role.IN_PRESETS] = 2**20
     """The most validation tokens to score. null: all."""
     tasks: Texts = []
     """lm-evaluation-harness tasks, by name or as the path of a task's YAML file. Needs the `tasks` extra."""

@@ -1,10 +1,11 @@
 """The `data` keys."""
 
 from pathlib import PurePath
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
+from pretrain.config.roles import Role
 from pretrain.config.section import Count, NonNegative, Positive, Section, Size, Text
 from pretrain.errors import suggest
 
@@ -74,51 +75,51 @@ class Stage(Section):
 
 
 class DataConfig(Section):
-    train: Paths | None = None
+    train: Annotated[Paths | None, Role.IN_PRESETS] = None
     """The training data: a file, folder, glob, `@list.txt`, token-file prefix, `builtin:python-docs`,
     `hf:OWNER/NAME[:CONFIG[:SPLIT]][@REVISION]`, or a list of these."""
-    validation: Paths | dict[Text, Paths] | None = None
-    """The validation data, in the same forms, or several sets by name. Outranks `holdout`."""
-    holdout: Count | NonNegative | None = None
+    validation: Annotated[Paths | dict[Text, Paths] | None, Role.FREE | Role.LASTING] = None
+    """The validation data, in the same forms, or several sets by name. Overrides `holdout`."""
+    holdout: Annotated[Count | NonNegative | None, Role.IN_PRESETS] = None
     """Without `validation`, set aside parts from all over each source: an integer counts documents, and a
     float is a fraction of the tokens."""
     mix: dict[Text, Source] | None = None
-    """Several sources by name, each with a `path` and a `weight`. Outranks `train`."""
-    stages: list[Stage] = []
+    """Several sources by name, each with a `path` and a `weight`. Overrides `train`."""
+    stages: Annotated[list[Stage], Role.ONLY_TRAINING_READS] = []
     """Changes of weights, batch size and sequence length at given steps."""
-    max_epochs: Positive | None = None
+    max_epochs: Annotated[Positive | None, Role.FREE | Role.LASTING | Role.ONLY_TRAINING_READS] = None
     """Refuse a run that would read any source more times than this."""
     unique_tokens: Size | None = None
     """Train on only this many tokens from the start of each source, and repeat them. Default: all."""
-    text_field: Text = "text"
+    text_field: Annotated[Text, Role.GENERATE_READS | Role.TOKENS] = "text"
     """The field or column that holds a document's text, its token ids (as `input_ids` does) or a conversation
     (as `messages` does). `a.b` reaches into a nested record."""
-    chat_loss: Literal["assistant", "all"] = "assistant"
+    chat_loss: Annotated[Literal["assistant", "all"], Role.TOKENS] = "assistant"
     """The tokens of a conversation that count in the loss. `all` also ignores the loss masks of token ids."""
-    encoding: Text = "utf-8"
+    encoding: Annotated[Text, Role.GENERATE_READS] = "utf-8"
     """The encoding of every text file that has no byte-order mark."""
     quoting: bool | None = None
     """Whether double quotes around a cell of a CSV or TSV file are quoting, or text. Default: quoting in CSV,
     and one choice for each TSV file."""
-    split_on: Text | Literal[False] | None = None
+    split_on: Annotated[Text | Literal[False] | None, Role.TOKENS] = None
     """The text that ends a document in plain-text files. `\\n` is a line break, and `false` makes each file
     one document. Default: an end token such as `<|endoftext|>`, if the file has it between documents."""
     files: list[FileRule] = []
-    """Reading keys for some files only, as `[{match:old/*.txt,encoding:cp1252}]`. A later entry outranks an
+    """Reading keys for some files only, as `[{match:old/*.txt,encoding:cp1252}]`. A later entry overrides an
     earlier one."""
     skip_bad_lines: bool = False
     """Skip and count records that cannot be read, instead of stopping at the first."""
-    tokenizer: Text | None = None
+    tokenizer: Annotated[Text | None, Role.GENERATE_READS] = None
     """A hub name, a folder, `bpe:N` to train one with N ids, or `bytes`. Token files need none."""
     token_dtype: Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"] | None = None
     """The type of the ids in token files that do not record it. Default: told from their contents."""
-    separator: Count | Text | None = None
+    separator: Annotated[Count | Text | None, Role.GENERATE_READS | Role.TOKENS] = None
     """The id, or the token, that ends a document. Default: the tokenizer's end token."""
     seq_len: Size = 256
     """Tokens in a sequence."""
     mask_documents: bool = False
     """Keep attention within each document."""
-    cache: Text | None = None
+    cache: Annotated[Text | None, Role.FREE | Role.GENERATE_READS] = None
     """Where tokenized text is kept; all ranks must see it. Default: `pretrain` in `$XDG_CACHE_HOME` or
     `~/.cache`. Only you can read it, unless it is a folder that your group can write."""
     version: Literal[0, 1, 2] = 2

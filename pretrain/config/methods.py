@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from pretrain.config.roles import Role
 from pretrain.config.section import Count, NonNegative, Section, Size
 
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -18,7 +19,7 @@ class TapeConfig(Section):
     """The most reads that a token makes."""
     threshold: Annotated[float, Field(ge=1)] = 2.0
     """A token stops once the largest weights of its reads add up to this."""
-    ponder_loss: NonNegative = 0.01
+    ponder_loss: Annotated[NonNegative, Role.ONLY_TRAINING_READS | Role.NO_LOGIT] = 0.01
     """Weight of the loss that sharpens reads, and so shortens the tape."""
 
     @property
@@ -50,9 +51,9 @@ class SparseAttentionConfig(Section):
     no window. 0: dense attention."""
     top_k: Count = 3
     """Earlier blocks that a query sees: those whose mean key has the largest product with it."""
-    start: Size = 1
+    start: Annotated[Size, Role.NO_LOGIT] = 1
     """The first step with sparse attention."""
-    until: Size | None = None
+    until: Annotated[Size | None, Role.NO_LOGIT] = None
     """After this step, attention is dense. Default: never."""
 
     @model_validator(mode="after")

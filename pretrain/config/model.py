@@ -8,12 +8,11 @@ from pydantic import AfterValidator, Field, model_validator
 
 from pretrain.config.methods import ElasticConfig, SparseAttentionConfig, TapeConfig
 from pretrain.config.options import Groups
+from pretrain.config.roles import Role, keys_with
 from pretrain.config.section import BelowOne, Count, NonNegative, Positive, Section, Size, Text, as_list
 
 Width = Annotated[Size, Field(le=2**24)]
 RopeBase = Annotated[float, Field(gt=1)]
-# Trained weights fix these, also where two values give the same shapes.
-SIZE_KEYS = ("dim", "layers", "heads", "kv_heads", "head_dim", "ffn_dim")
 
 
 def _one_if_alike(kinds: list[str]) -> list[str] | str:
@@ -112,10 +111,10 @@ class MoeConfig(Section):
     Default: no token is dropped."""
     eval_capacity: Positive | None = None
     """Replaces `capacity` in evaluation. Generation drops no token."""
-    balance_loss: NonNegative = 0.01
+    balance_loss: Annotated[NonNegative, Role.ONLY_TRAINING_READS | Role.NO_LOGIT] = 0.01
     """Weight of the auxiliary loss that evens out each sequence's load, averaged over sparse layers. With a
     `bias_rate` the default is 0."""
-    router_z_loss: NonNegative = 0.0
+    router_z_loss: Annotated[NonNegative, Role.ONLY_TRAINING_READS | Role.NO_LOGIT] = 0.0
     """Weight of the router's squared log-sum-exp, averaged over sparse layers."""
     bias_rate: NonNegative = 0.0
     """Balancing with no loss: a step moves each expert's routing bias by this. DeepSeek-V3 used 0.001."""
@@ -149,19 +148,19 @@ class MoeConfig(Section):
 
 
 class ModelConfig(Section):
-    init_from: Text | None = None
+    init_from: Annotated[Text | None, Role.NO_LOGIT | Role.INITIALIZATION] = None
     """A checkpoint, transformers folder or hub name. Gives the shape, weights and default tokenizer."""
-    dim: Width = 128
+    dim: Annotated[Width, Role.SIZE] = 128
     """Width of the residual stream."""
-    layers: Annotated[Size, Field(le=1024)] = 4
+    layers: Annotated[Size, Field(le=1024), Role.SIZE] = 4
     """Transformer blocks."""
-    heads: Width = 4
+    heads: Annotated[Width, Role.SIZE] = 4
     """Query heads."""
-    kv_heads: Width | None = None
+    kv_heads: Annotated[Width | None, Role.SIZE] = None
     """Key and value heads; must divide `heads`. Default: `heads`."""
-    head_dim: Width | None = None
+    head_dim: Annotated[Width | None, Role.SIZE] = None
     """Width of a head. Default: `dim / heads`."""
-    ffn_dim: Width = 384
+    ffn_dim: Annotated[Width, Role.SIZE] = 384
     """Hidden width of the feed-forward layer."""
     activation: Text = "swiglu"
     """With a gate: `swiglu`, `geglu` or `clamped_swiglu`. Without: `relu2`, `gelu` or `gelu_exact`. Or a
@@ -213,16 +212,16 @@ class ModelConfig(Section):
     """Before each block, the stream x becomes a·x + b·x₀, with the embedding x₀ and learned a and b."""
     norm_eps: Positive = 1e-5
     """The norms' epsilon."""
-    init_std: Positive = 0.02
+    init_std: Annotated[Positive, Role.NO_LOGIT | Role.INITIALIZATION] = 0.02
     """Standard deviation of the initial matrices."""
-    zero_outputs: bool = False
+    zero_outputs: Annotated[bool, Role.ONLY_TRAINING_READS | Role.NO_LOGIT | Role.INITIALIZATION] = False
     """Attention's and the feed-forward layers' output matrices start at zero, as does an untied head."""
-    base_dim: Width | None = None
+    base_dim: Annotated[Width | None, Role.MULTIPLIER] = None
     """The width at which the rates were tuned. Rates, initial scales and the logits' multiplier then follow
     `dim` ([scaling.md](scaling.md)). At `dim` equal to it, nothing changes."""
-    base_layers: Annotated[float, Field(ge=1e-3, le=1024)] | None = None
+    base_layers: Annotated[Annotated[float, Field(ge=1e-3, le=1024)] | None, Role.MULTIPLIER] = None
     """The depth at which they were tuned. Branches are multiplied by (this / `layers`)^`depth_exponent`."""
-    depth_exponent: Annotated[float, Field(ge=0, le=1)] = 1.0
+    depth_exponent: Annotated[float, Field(ge=0, le=1), Role.MULTIPLIER] = 1.0
     """1 is CompleteP. Below that, the blocks' rates fall with depth to make up the rest."""
     rope_theta: RopeBase = 10000.0
     """Base of the rotary frequencies."""
@@ -240,23 +239,23 @@ class ModelConfig(Section):
     """Every Nth layer, counting from 1, has no rotary positions. 0: all have them."""
     window: Count | list[Count | None] | None = None
     """Positions that a token sees, its own included. A list repeats over the layers; 0 or null is all."""
-    dropout: BelowOne = 0.0
+    dropout: Annotated[BelowOne, Role.ONLY_TRAINING_READS | Role.NO_LOGIT] = 0.0
     """Dropout on the residual branches."""
-    dropout_start: Size = 1
+    dropout_start: Annotated[Size, Role.ONLY_TRAINING_READS | Role.NO_LOGIT] = 1
     """The first step with dropout."""
-    hold_zeros: bool = False
+    hold_zeros: Annotated[bool, Role.NO_LOGIT] = False
     """Weights of the blocks' matrices that are 0 stay 0. A [pruned](pruning.md) checkpoint turns this on."""
     share_layers: bool = False
     """WideNet: all layers use the same attention and feed-forward weights, with norms of their own."""
     mtp: bool = False
     """Multi-token prediction: in training, one more block predicts the token after next."""
-    mtp_loss: NonNegative = 0.3
+    mtp_loss: Annotated[NonNegative, Role.ONLY_TRAINING_READS | Role.NO_LOGIT] = 0.3
     """Weight of that prediction's loss."""
     mla: MlaConfig = MlaConfig()
     moe: MoeConfig = MoeConfig()
     sparse_attention: SparseAttentionConfig = SparseAttentionConfig()
     tape: TapeConfig = TapeConfig()
-    elastic: ElasticConfig = ElasticConfig()
+    elastic: Annotated[ElasticConfig, Role.ONLY_TRAINING_READS | Role.NO_LOGIT] = ElasticConfig()
     options: Groups = {}
     """Keys of the model that plugins add, as `model.options.NAME.KEY`."""
 
@@ -392,6 +391,9 @@ class ModelConfig(Section):
         for key in ("qk_norm", "qkv_bias"):
             if getattr(self, key):
                 yield f"model.attention=mla has no counterpart of model.{key}. Use model.{key}=false."
+
+
+SIZE_KEYS = keys_with(Role.SIZE, ModelConfig)
 
 
 def divisors(number: int) -> list[int]:

@@ -36,8 +36,10 @@ PRESETS: dict[str, list[Coefficients]] = {
 
 def coefficients(preset: str, iterations: int | None) -> list[Coefficients]:
     """Beyond a preset's own length its last triple repeats; starting over would diverge."""
-    own = PRESETS[preset]
-    return (own + own[-1:] * MOST_ITERATIONS)[: iterations or len(own)]
+    preset_coefficients = PRESETS[preset]
+    return (preset_coefficients + preset_coefficients[-1:] * MOST_ITERATIONS)[
+        : iterations or len(preset_coefficients)
+    ]
 
 
 def singular_value_range(steps: list[Coefficients]) -> tuple[float, float]:

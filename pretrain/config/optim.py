@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from pretrain.config import newton_schulz
+from pretrain.config.roles import Role
 from pretrain.config.section import BelowOne, NonNegative, Positive, Section, Size, Text
 
 Duration = Annotated[int, Field(ge=0, lt=2**63)] | Annotated[float, Field(ge=0, le=1)]
@@ -106,7 +107,7 @@ class ScheduleConfig(Section):
     lowers it over the rest of the run, and `constant` holds it. Plugins add others."""
     warmup: Duration = 0.02
     """Length of the linear warm-up. An integer counts steps; a float is a fraction of the run."""
-    decay: Duration = 0.2
+    decay: Annotated[Duration, Role.IN_PRESETS] = 0.2
     """Length of `wsd`'s decay, in the same way."""
     shape: Literal["linear", "sqrt", "cosine"] = "linear"
     """The shape of `wsd`'s decay, as t goes from 0 to 1: 1 − t, 1 − √t, or (1 + cos πt) / 2."""

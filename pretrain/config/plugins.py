@@ -13,7 +13,10 @@ from pretrain.registry import CALLBACKS, OPTIONS, READERS, Registry, choices_of
 def loaded_keys(names: Sequence[str], allow_change: Sequence[str] = ()) -> dict[str, Any]:
     """Import these plugins, and give the config keys that record them."""
     sources = trust.load_named(names, replacing="plugins" in allow_change)
-    return {"plugins": [each.name for each in sources], "plugin_hashes": [each.hash for each in sources]}
+    return {
+        "plugins": [source.name for source in sources],
+        "plugin_hashes": [source.hash for source in sources],
+    }
 
 
 def reloaded(config: Config) -> Config:
@@ -55,8 +58,8 @@ def unlisted(config: Config) -> list[str]:
 
 
 def refuse_unlisted(config: Config) -> None:
-    if found := unlisted(config):
+    if missing := unlisted(config):
         raise UserError(
-            f"{'; '.join(found)}, which `plugins` does not list, so the ranks' own processes would lack it. "
+            f"{'; '.join(missing)}, which `plugins` does not list, so the ranks' own processes would lack it. "
             "Put that code in a file, and add plugins=FILE.py."
         )

@@ -3,16 +3,12 @@
 import re
 from typing import Any
 
+from pretrain.config.roles import Role, keys_with
 from pretrain.config.schema import Config
+from pretrain.config.slurm import SlurmConfig
 
 # The `slurm` keys that hold commands and their arguments, each with its empty value.
-COMMAND_KEYS: dict[str, Any] = {
-    "setup": [],
-    "sbatch_args": [],
-    "srun_args": [],
-    "wrapper": [],
-    "python": None,
-}
+COMMAND_KEYS = {key: SlurmConfig.model_fields[key].default for key in keys_with(Role.COMMAND, SlurmConfig)}
 
 _SHELL_VARIABLE = re.compile(r"""(\w+=)?"?\$(\w+|\{\w+\??\})""")  # `A=$B` shows no value
 _CREDENTIAL = re.compile(

@@ -14,7 +14,7 @@ INTRODUCTION = """\
 <!-- `make docs` writes this page from pretrain/config/. Edit the docstrings there. -->
 
 A config is made of presets, YAML files and `key=value` arguments, in [Hydra](https://hydra.cc)'s syntax.
-`pretrain train … --cfg job` prints what would be trained. A misspelt key, a wrong type or an impossible
+`pretrain train … --cfg job` prints what would be trained. A misspelled key, a wrong type or an impossible
 combination exits with status 2 before any rank starts.
 
 | Argument | Chooses |
@@ -68,7 +68,8 @@ If a value that you did choose differs from the weights', the command is refused
 
 def _rows(section: type[Section], prefix: str) -> Iterator[str]:
     for name, field in section.model_fields.items():
-        key, inner = prefix + name, section_in(field.annotation)
+        key = prefix + name
+        inner = section_in(field.annotation)
         if field.description:
             default = "required" if field.is_required() else json.dumps(field.default, default=lambda _: "")
             options = [field.annotation, *get_args(field.annotation)]

@@ -4,13 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from pretrain.config.roles import Role
 from pretrain.config.section import Count, NonNegative, Positive, Section, Size, Text, Texts
 
 Steps = Annotated[list[Size], BeforeValidator(lambda value: [value] if type(value) is int else value)]
 
 
 class RunConfig(Section):
-    dir: Text = "runs/default"
+    dir: Annotated[Text, Role.ONLY_TRAINING_READS] = "runs/default"
     """The run directory, on a file system that all ranks share. If it holds a checkpoint, the run resumes."""
     allow_change: Texts = []
     """Keys, or groups such as `optim`, that may differ from the run so far. Name `data.train` or `data.mix`
@@ -27,18 +28,18 @@ class RunConfig(Section):
 
 
 class GuardConfig(Section):
-    on_spike: Literal["warn", "skip", "rollback", "stop"] = "warn"
+    on_spike: Annotated[Literal["warn", "skip", "rollback", "stop"], Role.LASTING] = "warn"
     """What a loss spike leads to: a warning, a skipped update, a return to an earlier checkpoint that
     passes over the batches since, or a save and a stop. A non-finite gradient is never applied."""
-    spike_sigmas: Positive = 8.0
+    spike_sigmas: Annotated[Positive, Role.LASTING] = 8.0
     """A spike lies this many standard deviations above the median of the last 100 losses."""
-    spike_rise: NonNegative = 0.2
+    spike_rise: Annotated[NonNegative, Role.LASTING] = 0.2
     """A spike also lies this share of the median above it."""
-    max_skips: Size = 10
+    max_skips: Annotated[Size, Role.LASTING] = 10
     """The run counts as diverged when more updates than this are skipped in a row."""
-    rewind: Count = 10
+    rewind: Annotated[Count, Role.LASTING] = 10
     """A rollback takes the newest checkpoint that has at least this many steps between it and the spike."""
-    max_rollbacks: Size = 3
+    max_rollbacks: Annotated[Size, Role.LASTING] = 3
     """The run counts as diverged when it would return to one checkpoint more often than this."""
     replay: bool = False
     """Compute a step again if its loss or gradient norm spikes or is not finite. Another answer is

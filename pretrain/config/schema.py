@@ -5,7 +5,7 @@ import functools
 import itertools
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import PrivateAttr, ValidationError, model_validator
 
@@ -17,6 +17,7 @@ from pretrain.config.optim import OptimConfig, ScheduleConfig
 from pretrain.config.options import Groups, Options
 from pretrain.config.origins import Level, Origins, excluded_by
 from pretrain.config.origins import flatten as flatten
+from pretrain.config.roles import Role
 from pretrain.config.run import GuardConfig, LogConfig, ProfileConfig, RunConfig, WandbConfig
 from pretrain.config.section import Section, Texts
 from pretrain.config.slurm import SlurmConfig
@@ -27,20 +28,20 @@ from pretrain.registry import OPTIONS, choices_of
 
 
 class Config(Section):
-    run: RunConfig = RunConfig()
+    run: Annotated[RunConfig, Role.FREE] = RunConfig()
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
-    optim: OptimConfig = OptimConfig()
-    schedule: ScheduleConfig = ScheduleConfig()
-    parallel: ParallelConfig = ParallelConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    eval: EvalConfig = EvalConfig()
-    guard: GuardConfig = GuardConfig()
-    log: LogConfig = LogConfig()
-    profile: ProfileConfig = ProfileConfig()
-    wandb: WandbConfig = WandbConfig()
-    slurm: SlurmConfig = SlurmConfig()
+    optim: Annotated[OptimConfig, Role.ONLY_TRAINING_READS] = OptimConfig()
+    schedule: Annotated[ScheduleConfig, Role.ONLY_TRAINING_READS] = ScheduleConfig()
+    parallel: Annotated[ParallelConfig, Role.FREE] = ParallelConfig()
+    checkpoint: Annotated[CheckpointConfig, Role.FREE | Role.ONLY_TRAINING_READS] = CheckpointConfig()
+    eval: Annotated[EvalConfig, Role.FREE | Role.LASTING] = EvalConfig()
+    guard: Annotated[GuardConfig, Role.FREE | Role.ONLY_TRAINING_READS] = GuardConfig()
+    log: Annotated[LogConfig, Role.FREE | Role.LASTING | Role.ONLY_TRAINING_READS] = LogConfig()
+    profile: Annotated[ProfileConfig, Role.FREE | Role.ONLY_TRAINING_READS] = ProfileConfig()
+    wandb: Annotated[WandbConfig, Role.FREE | Role.LASTING | Role.ONLY_TRAINING_READS] = WandbConfig()
+    slurm: Annotated[SlurmConfig, Role.FREE | Role.ONLY_TRAINING_READS] = SlurmConfig()
     plugins: Texts = []
     """Modules or `.py` files that every rank and command imports first ([python.md](python.md))."""
     plugin_hashes: Texts = []
@@ -103,8 +104,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _methods_agree(self) -> Self:
-        if found := list(conflicts(self)):
-            raise ValueError("\n".join(found))
+        if problems := list(conflicts(self)):
+            raise ValueError("\n".join(problems))
         return self
 
     @staticmethod
@@ -138,7 +139,10 @@ class Config(Section):
         return config
 
     def _changed(self, changes: Mapping[str, Any], origins: Origins) -> "Config":
-        values: dict[str, Any] = self.to_dict() | ({"plugin_hashes": []} if "plugins" in changes else {})
+        before = self.to_dict()
+        values = copy.deepcopy(before)
+        if "plugins" in changes:
+            values["plugin_hashes"] = []
         for key, value in changes.items():
             *parents, leaf = key.split(".")
             section = values
@@ -147,6 +151,8 @@ class Config(Section):
                     section[parent] = {}
                 section = section[parent]
             section[leaf] = copy.deepcopy(value)
+        if repr(values) == repr(before):  # by their text, since a warm-up of 1 is not one of 1.0
+            return self.with_origins(origins)
         return Config.from_dict(values, origins)
 
 
@@ -218,7 +224,8 @@ def _explain(error: ValidationError, root: type[Section] = Config, prefix: str =
     lines: dict[str, str] = {}
     problems = error.errors()
     for problem in problems:
-        (key, section), given = _key_of(problem["loc"], root, prefix), problem["input"]
+        (key, section) = _key_of(problem["loc"], root, prefix)
+        given = problem["input"]
         if problem["type"] == "value_error":
             line = str(problem["ctx"]["error"])
         elif problem["type"] == "extra_forbidden":

@@ -17,7 +17,7 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _spelt(value: Any) -> Any:
+def _as_text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
 
@@ -30,5 +30,5 @@ Size = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1), BeforeValidator(_spelt)]  # a folder may be called 2024
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]  # a folder may be called 2024
 Texts = Annotated[list[Text], BeforeValidator(as_list)]

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from pretrain.config.roles import Role
 from pretrain.config.section import Count, Section, Size, Text, Texts
 
 MOST_NODES = 2**14
@@ -47,16 +48,16 @@ class SlurmConfig(Section):
     """Default: the cluster's."""
     account: Text | None = None
     """The account that is charged. Default: the user's."""
-    setup: Texts = []
+    setup: Annotated[Texts, Role.COMMAND] = []
     """Shell lines that run before each start, such as `module load cuda`. The only key that a shell reads.
     `${oc.env:NAME}` is left to that shell, so the value is [saved nowhere](cluster.md#secrets)."""
-    sbatch_args: Arguments = []
-    """More options for sbatch, such as `[--qos=high, --mem=0]`. They outrank ours."""
-    srun_args: Arguments = []
+    sbatch_args: Annotated[Arguments, Role.COMMAND] = []
+    """More options for sbatch, such as `[--qos=high, --mem=0]`. They override ours."""
+    srun_args: Annotated[Arguments, Role.COMMAND] = []
     """More options for srun, such as pyxis's `--container-image=FILE`."""
-    wrapper: Arguments = []
+    wrapper: Annotated[Arguments, Role.COMMAND] = []
     """A command that runs each rank, such as `apptainer exec --nv FILE`."""
-    python: Text | None = None
+    python: Annotated[Text | None, Role.COMMAND] = None
     """The ranks' interpreter. Default: that of `pretrain submit`; in a wrapper or a container, `python3`."""
     max_requeues: Count = 100
     """The job does not requeue itself once it has been requeued this often."""

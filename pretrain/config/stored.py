@@ -13,8 +13,8 @@ def with_plugins(config: Config, where: Path) -> Config:
     if not config.plugins:
         return config
     if trust.consent.get().replacing:
-        found = [(name, trust.loaded_for(name, hash)) for name, hash in config.hashed_plugins]
-        names = [source.name if source else name for name, source in found]
+        loaded = [(name, trust.loaded_for(name, hash)) for name, hash in config.hashed_plugins]
+        names = [source.name if source else name for name, source in loaded]
     else:
         sources = stored_sources(config, where)
         for (_, hash), source in zip(config.hashed_plugins, sources, strict=True):

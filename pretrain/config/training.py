@@ -1,53 +1,53 @@
 """The `train` and `parallel` keys."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
 from pretrain.config.methods import ObjectiveConfig
+from pretrain.config.roles import Role, keys_with
 from pretrain.config.section import Count, NonNegative, Positive, Section, Size, Text, Texts
 
-LENGTH_KEYS = ("steps", "tokens", "tokens_per_parameter", "flops")
 MICRO_BATCH = 8
 
 
 class TrainConfig(Section):
-    steps: Size | None = None
+    steps: Annotated[Size | None, Role.ONLY_TRAINING_READS | Role.LENGTH] = None
     """The run's length in updates. Give one of `steps`, `tokens`, `tokens_per_parameter` and `flops`;
     with none, the run takes 20 tokens a parameter."""
-    tokens: Size | None = None
+    tokens: Annotated[Size | None, Role.ONLY_TRAINING_READS | Role.LENGTH] = None
     """The run's length in tokens, rounded up to a whole step."""
-    tokens_per_parameter: Positive | None = None
+    tokens_per_parameter: Annotated[Positive | None, Role.ONLY_TRAINING_READS | Role.LENGTH] = None
     """The run's length as a multiple of the parameter count, embeddings included."""
-    flops: Positive | None = None
+    flops: Annotated[Positive | None, Role.ONLY_TRAINING_READS | Role.LENGTH] = None
     """The run's length in FLOPs, as [MFU](performance.md#mfu) counts them, rounded up to a whole step."""
     global_batch: Size = 16
     """Sequences in a step, over all ranks. The ranks need not divide it."""
-    micro_batch: Size | Literal["auto"] = MICRO_BATCH
+    micro_batch: Annotated[Size | Literal["auto"], Role.FREE] = MICRO_BATCH
     """The most sequences that a rank takes at once. Gradients accumulate over the rest. `auto` takes
     `plan`'s choice for the ranks and device of each start."""
     seed: Count = 0
     """Decides the initial weights, the data order and dropout."""
     precision: Literal["auto", "fp8", "bf16", "fp32", "fp64"] = "auto"
     """`auto` is `bf16` where the hardware has it, else `fp32`. Master weights, gradient sums and optimizer
-    state stay in fp32. `fp8` is `bf16` with the blocks' products in [fp8](gpu.md#fp8). `fp64` is for proofs:
+    state stay in fp32. `fp8` is `bf16` with the blocks' matmuls in [fp8](gpu.md#fp8). `fp64` is for proofs:
     everything is float64."""
-    kernels: Literal["auto", "reference"] = "auto"
+    kernels: Annotated[Literal["auto", "reference"], Role.FREE] = "auto"
     """`auto` takes the fused kernels for the device; `reference` is plain torch."""
-    recompute: Literal["none", "selective", "full"] = "none"
+    recompute: Annotated[Literal["none", "selective", "full"], Role.FREE | Role.ONLY_TRAINING_READS] = "none"
     """Trade time for memory: backward computes each feed-forward layer again (`selective`), or each block."""
-    compile: bool = False
+    compile: Annotated[bool, Role.FREE | Role.ONLY_TRAINING_READS] = False
     """Run each block through `torch.compile`."""
-    graph: Literal["auto"] | bool = "auto"
+    graph: Annotated[Literal["auto"] | bool, Role.FREE | Role.ONLY_TRAINING_READS] = "auto"
     """Replay steps on a GPU as CUDA graphs. Steps that cannot be captured run eagerly: `auto` says so, and
     `true` warns."""
-    deterministic: bool = False
+    deterministic: Annotated[bool, Role.FREE] = False
     """On GPUs, use only kernels that repeat bit for bit. CPU kernels always do."""
-    loss: Text = "cross_entropy"
+    loss: Annotated[Text, Role.ONLY_TRAINING_READS] = "cross_entropy"
     """The loss that is minimised: `cross_entropy`, or a plugin's. The metrics stay cross-entropy."""
-    z_loss: NonNegative = 0.0
+    z_loss: Annotated[NonNegative, Role.ONLY_TRAINING_READS] = 0.0
     """Weight of the logits' squared log-sum-exp. PaLM used 1e-4."""
-    stop_at: Count | None = None
+    stop_at: Annotated[Count | None, Role.FREE | Role.ONLY_TRAINING_READS] = None
     """Save and stop after this step, with the schedule unchanged. 0 saves the initial state.
     Never remembered."""
     objective: ObjectiveConfig = ObjectiveConfig()
@@ -65,11 +65,14 @@ class TrainConfig(Section):
         return self
 
 
+LENGTH_KEYS = keys_with(Role.LENGTH, TrainConfig)
+
+
 class ParallelConfig(Section):
-    auto: bool = False
+    auto: Annotated[bool, Role.ONLY_TRAINING_READS] = False
     """Each start takes `plan`'s [best layout](cluster.md#choosing-a-layout) for the ranks and device that it
     got, and the next best if memory runs out. Keys that you set are kept."""
-    keep: Texts = []
+    keep: Annotated[Texts, Role.ONLY_TRAINING_READS] = []
     """The keys that `auto` leaves alone, such as `parallel.tp`. Those that you set are added, so that a
     resumed run keeps them too; `[]` frees them again."""
     tp: Size = 1
@@ -79,7 +82,7 @@ class ParallelConfig(Section):
     """Inside `tp`, also split norms, dropout and residuals along the sequence."""
     sequence_chunks: Size = 1
     """Above 1, sequence parallelism's collectives run in this many chunks, overlapped with the
-    matrix products."""
+    matmuls."""
     cp: Size = 1
     """Context parallelism: ranks that split each sequence."""
     cp_method: Literal["ring", "ulysses"] = "ring"
@@ -105,5 +108,5 @@ class ParallelConfig(Section):
     """Reduce gradients during backward, and gather weights during forward."""
     compress_gathers: bool = False
     """Gather bf16 weights in a lossless code of 72% of their size. It is for slow links between nodes."""
-    place_experts: bool = False
+    place_experts: Annotated[bool, Role.ONLY_TRAINING_READS] = False
     """On resuming or branching, deal the experts out to the `ep` ranks by their recorded load."""

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from pretrain.config.changes import covers
 from pretrain.config.model import RopeScaling
 from pretrain.config.origins import Level
+from pretrain.config.roles import Role, keys_with
 from pretrain.config.schema import Config, flatten
-from pretrain.config.training import LENGTH_KEYS
 
-# Our presets set these, and a run that builds on one may well leave them unused.
-_IN_PRESETS = ("schedule.decay", "data.train", "data.holdout", "eval.tokens", "eval.every")
 _MUON = ("momentum", "nesterov", "ns_preset", "ns_iterations", "scale")
 _MOMENTUM = ("momentum_start", "momentum_warmup", "momentum_end")
 _SCALINGS = ("rope_scaling", "local_rope_scaling")
@@ -20,21 +18,16 @@ _SCALING_RULES = {
     **dict.fromkeys(("short_factor", "long_factor"), ("longrope",)),
     "attention_factor": ("yarn", "longrope"),
 }
-_OF_TRAINING = (
-    *("optim", "schedule", "checkpoint", "guard", "log", "profile", "wandb", "slurm"),
-    *("run.dir", "eval.every", "data.stages", "data.max_epochs"),
-    *(f"train.{key}" for key in (*LENGTH_KEYS, "recompute", "compile", "graph", "loss", "z_loss", "stop_at")),
-    *(f"parallel.{key}" for key in ("auto", "keep", "place_experts")),
-    *(f"model.{key}" for key in ("dropout", "dropout_start", "zero_outputs", "mtp_loss", "elastic")),
-    *(f"model.{key}" for key in ("moe.balance_loss", "moe.router_z_loss", "tape.ponder_loss")),
-)
-_OF_GENERATION = ("tokenizer", "separator", "cache", "text_field", "encoding")  # of `data`
 
 
 def _rules(config: Config) -> Iterator[tuple[object, str, list[str]]]:
     """Whether keys or groups have no effect, why, and which. A plugin's schedule or rule may read any."""
-    model, data, parallel, guard = config.model, config.data, config.parallel, config.guard
-    schedule, objective = config.schedule.name, config.train.objective.name
+    model = config.model
+    data = config.data
+    parallel = config.parallel
+    guard = config.guard
+    schedule = config.schedule.name
+    objective = config.train.objective.name
     yield not parallel.auto, "parallel.auto is false", ["parallel.keep"]
     yield parallel.pp_schedule == "zbv", "with zbv, each rank has two stages", ["parallel.interleave"]
     yield parallel.pp == 1, "parallel.pp is 1", ["parallel.interleave", "parallel.pp_schedule"]
@@ -64,7 +57,8 @@ def _rules(config: Config) -> Iterator[tuple[object, str, list[str]]]:
     yield not model.moe.experts, "model.moe.experts is 0", sparse
     yield not model.tape.entries, "model.tape.entries is 0", ["model.tape"]
     reach = model.sparse_attention.block * (model.sparse_attention.top_k + 1)
-    is_dense, blocks = reach >= max(data.seq_lens), ["model.sparse_attention.block"]
+    is_dense = reach >= max(data.seq_lens)
+    blocks = ["model.sparse_attention.block"]
     yield is_dense, f"top_k + 1 blocks hold {reach:,} keys, so each query sees all before it", blocks
     yield not model.sparse_attention.block, "model.sparse_attention.block is 0", ["model.sparse_attention"]
     has_zeros = model.init_from or config.checkpoint.load or model.zero_outputs
@@ -110,7 +104,7 @@ def _set_keys(config: Config) -> Iterator[str]:
         if getattr(config.model, section):
             defaults |= {f"model.{section}.{k}": v.default for k, v in RopeScaling.model_fields.items()}
     for key, value in flatten(config.to_dict()):
-        if key in _IN_PRESETS:
+        if key in keys_with(Role.IN_PRESETS, Config):
             yield from [key] if value and config.level_of(key) >= Level.FILE else []
         elif value != defaults.get(key):
             yield key
@@ -118,7 +112,8 @@ def _set_keys(config: Config) -> Iterator[str]:
 
 def unused_keys(config: Config, steps: int) -> list[str]:
     """A sentence for each. `steps` is the run's length."""
-    keys, reasons = list(_set_keys(config)), dict[str, str]()
+    keys = list(_set_keys(config))
+    reasons = dict[str, str]()
     if config.parallel.auto:  # the layout is not known yet
         keys = [key for key in keys if not covers(["parallel"], key)]
     for applies, reason, names in _rules(config):
@@ -137,7 +132,8 @@ def unused_keys(config: Config, steps: int) -> list[str]:
 
 
 def _command_rules(command: str, config: Config) -> Iterator[tuple[object, str, list[str]]]:
-    data, unread = config.data, f"not read by `pretrain {command}`"
+    data = config.data
+    unread = f"not read by `pretrain {command}`"
     yield data.mix, "data.mix overrides it", ["data.train"]
     yield data.validation, "data.validation overrides it", ["data.holdout"]
     yield (
@@ -154,9 +150,13 @@ def _command_rules(command: str, config: Config) -> Iterator[tuple[object, str, 
         unread,
         ["parallel", "eval.tasks", "eval.num_fewshot", "eval.truncate_fewshot", "eval.limit"],
     )
-    corpus = [f"data.{key}" for key in type(data).model_fields if key not in _OF_GENERATION]
+    corpus = [
+        f"data.{key}"
+        for key in type(data).model_fields
+        if key not in keys_with(Role.GENERATE_READS, type(data))
+    ]
     yield command == "generate", unread, [*corpus, "eval", "train.global_batch"]
-    yield True, unread, list(_OF_TRAINING)
+    yield True, unread, list(keys_with(Role.ONLY_TRAINING_READS, Config))
 
 
 def unread_keys(command: str, config: Config, named: set[str]) -> list[str]:
@@ -166,4 +166,7 @@ def unread_keys(command: str, config: Config, named: set[str]) -> list[str]:
     keys = defaultdict(list)
     for key in sorted(reasons):
         keys[reasons[key]].append(key)
-    return [f"{', '.join(own)} {'have' if own[1:] else 'has'} no effect: {why}." for why, own in keys.items()]
+    return [
+        f"{', '.join(value)} {'have' if value[1:] else 'has'} no effect: {why}."
+        for why, value in keys.items()
+    ]

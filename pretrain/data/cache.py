@@ -19,7 +19,7 @@ from typing import IO, Any
 import xxhash
 
 from pretrain.console import log
-from pretrain.errors import Failure, MachineFault, UserError, is_passing
+from pretrain.errors import Failure, MachineFault, UserError, is_transient
 from pretrain.files import DamagedFile, read_versioned, refresh, sync, write_versioned
 
 VERSION = 1
@@ -43,7 +43,7 @@ def reading(path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        kind = MachineFault if is_passing(error) else UserError
+        kind = MachineFault if is_transient(error) else UserError
         raise kind(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
@@ -86,7 +86,8 @@ class Cache:
             self._make_folder(entry.parent)
             self._make_folder(self.root / "locks")
             with (self.root / "locks" / f"{entry.parent.name}-{entry.stem}.lock").open("ab") as lock:
-                deadline, pause = time.monotonic() + LOCK_WAIT_S, 0.01
+                deadline = time.monotonic() + LOCK_WAIT_S
+                pause = 0.01
                 while _is_taken(lock) and time.monotonic() < deadline:
                     if not wait:
                         raise Busy

@@ -17,17 +17,17 @@ from pretrain.config.data import HOW_TO_BRANCH
 from pretrain.console import log
 from pretrain.data.batch import Batch
 from pretrain.data.cache import Cache, digest
-from pretrain.data.full_hashes import with_full_hashes
-from pretrain.data.holdout import held_out_ranges, without_held_out
 from pretrain.data.length import global_batch
 from pretrain.data.order import Origin, stage_weights
-from pretrain.data.paths import DataFile, absolute
-from pretrain.data.prepare import Preparer
+from pretrain.data.prepare.preparer import Preparer
 from pretrain.data.sample_order import SampleOrder
-from pretrain.data.sources import SourceFiles, training_sources, validation_sources
-from pretrain.data.stream import Stream, scored_targets
-from pretrain.data.tokenizer import Tokenizer, open_tokenizer
-from pretrain.data.validation_rows import ValidationRows, choose_rows
+from pretrain.data.sources.find import SourceFiles, training_sources, validation_sources
+from pretrain.data.sources.paths import DataFile, absolute
+from pretrain.data.tokenizer.loading import Tokenizer, open_tokenizer
+from pretrain.data.tokens.full_hashes import with_full_hashes
+from pretrain.data.tokens.holdout import held_out_ranges, without_held_out
+from pretrain.data.tokens.stream import Stream, scored_targets
+from pretrain.data.tokens.validation_rows import ValidationRows, choose_rows
 from pretrain.errors import UserError, retried
 
 DOWNLOADS_AT_ONCE = 8  # as in the hub's own `snapshot_download`
@@ -59,7 +59,8 @@ def absolute_paths(config: Config) -> Config:
 
 def fetch_from_hub(config: Config) -> None:
     """Downloads what the run will need, for nodes with no network. Missing local files are found too."""
-    data, cache = config.data, Cache(config.data.cache)
+    data = config.data
+    cache = Cache(config.data.cache)
     sources = training_sources(data, cache) + validation_sources(data, cache)
     with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
         list(pool.map(DataFile.local, {file for source in sources for file in source.files if not file.path}))
@@ -216,25 +217,27 @@ def open_corpus(
     ask_for_help: Callable[[Config, Tokenizer], None] | None = None,
 ) -> Corpus:
     """Prepares what the cache lacks. Any number of processes may call it at once; it uses no collective."""
-    data, preparer = config.data, Preparer(config, tokenizer, checked=checked)
+    data = config.data
+    preparer = Preparer(config, tokenizer, checked=checked)
     preparer.ask_for_help = ask_for_help and functools.partial(ask_for_help, config, tokenizer)
     corpus = Corpus(config, {}, {}, {})
     holdout = None if data.validation else data.holdout
-    for source in training_sources(data, preparer.cache) if training or holdout else []:
-        stream = _open_stream(source, preparer)
-        corpus.fingerprint.update((file.name, file.content_hash) for file in stream.files)
-        if len(stream.files) > 1:
-            order = digest([file.content_hash for file in stream.files])
-            corpus.fingerprint[f"the order of the files of {source.key}"] = order
-        corpus.training[source.name] = stream
-        if not holdout:
-            continue
-        ranges = held_out_ranges(stream, holdout, source.key, data.has_old_rules)
-        held_out = Stream(stream.files, stream.vocab_size, ranges)
-        if held_out.size > 1:
-            corpus.validation[source.name] = held_out
-            where = ranges[0][0] if data.has_old_rules else ranges
-            corpus.fingerprint[f"the part of {source.key} that is held out"] = digest(where)
+    if training or holdout:
+        for source in training_sources(data, preparer.cache):
+            stream = _open_stream(source, preparer)
+            corpus.fingerprint.update((file.name, file.content_hash) for file in stream.files)
+            if len(stream.files) > 1:
+                order = digest([file.content_hash for file in stream.files])
+                corpus.fingerprint[f"the order of the files of {source.key}"] = order
+            corpus.training[source.name] = stream
+            if not holdout:
+                continue
+            ranges = held_out_ranges(stream, holdout, source.key, data.has_old_rules)
+            held_out = Stream(stream.files, stream.vocab_size, ranges)
+            if held_out.size > 1:
+                corpus.validation[source.name] = held_out
+                where = ranges[0][0] if data.has_old_rules else ranges
+                corpus.fingerprint[f"the part of {source.key} that is held out"] = digest(where)
     for name, stream in corpus.training.items():
         if not data.has_old_rules:
             stream = without_held_out(stream, corpus.validation.values())
@@ -266,10 +269,13 @@ def _open_stream(source: SourceFiles, preparer: Preparer) -> Stream:
 
 
 def _check_size(corpus: Corpus) -> None:
-    config, seq_len = corpus.config, corpus.config.data.seq_len
+    config = corpus.config
+    seq_len = corpus.config.data.seq_len
     weights = zip(*stage_weights(config).values(), strict=True)
     used = {
-        name: stream for (name, stream), own in zip(corpus.training.items(), weights, strict=True) if any(own)
+        name: stream
+        for (name, stream), source in zip(corpus.training.items(), weights, strict=True)
+        if any(source)
     }
     limit = config.data.unique_tokens
     is_limited = limit in [stream.size for stream in used.values()]
@@ -287,7 +293,8 @@ def _check_size(corpus: Corpus) -> None:
                 f"it has {stream.size} tokens, and data.seq_len={seq_len} takes {seq_len + 1}. "
                 f"{more}, or use data.seq_len={max(1, stream.size - 1)} train.global_batch=1."
             )
-    samples, batch = sum(stream.samples(seq_len) for stream in used.values()), global_batch(config, 1)
+    samples = sum(stream.samples(seq_len) for stream in used.values())
+    batch = global_batch(config, 1)
     if samples < batch:
         tokens = sum(stream.size for stream in used.values())
         raise UserError(

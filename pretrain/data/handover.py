@@ -9,13 +9,13 @@ import numpy as np
 
 from pretrain.config import Config
 from pretrain.data.cache import Cache, digest, read_record, stamp, write_record
-from pretrain.data.columns import Column, checksums_of
 from pretrain.data.corpus import Corpus
-from pretrain.data.prepare import prepare_all
-from pretrain.data.shards import discarding, token_file
-from pretrain.data.stream import Bounds, Stream, TokenFile
-from pretrain.data.token_files import unwatched_token_file
-from pretrain.data.vocabulary import Tokenizer
+from pretrain.data.prepare.preparer import prepare_all
+from pretrain.data.prepare.shards import discarding, token_file
+from pretrain.data.tokenizer.vocabulary import Tokenizer
+from pretrain.data.tokens.columns import Column, checksums_of
+from pretrain.data.tokens.files import unwatched_token_file
+from pretrain.data.tokens.stream import Bounds, Stream, TokenFile
 from pretrain.errors import UserError, retried
 from pretrain.files import refresh
 
@@ -65,7 +65,7 @@ def outline(corpus: Corpus) -> dict[str, Any]:
         }
 
     samples = [
-        file for each in streams for file in {bool(file.columns): file for file in each.files}.values()
+        file for stream in streams for file in {bool(file.columns): file for file in stream.files}.values()
     ]
     return hashes | {
         "stamps": [stamp(file.tokens.path) for file in samples],
@@ -74,14 +74,14 @@ def outline(corpus: Corpus) -> dict[str, Any]:
     }
 
 
-def from_outline(found: dict[str, Any], config: Config, tokenizer: Tokenizer) -> Corpus | None:
+def from_outline(outline: dict[str, Any], config: Config, tokenizer: Tokenizer) -> Corpus | None:
     """Looks at a source's last cached file and its last in place. None if this node sees other ones."""
-    if "stamps" not in found:
+    if "stamps" not in outline:
         return None
     cache = Cache(config.data.cache)
     refresh(cache.root / "tokens")
     try:
-        if any(list(stamp(Path(sample[0]))) != sample for sample in found["stamps"]):
+        if any(list(stamp(Path(sample[0]))) != sample for sample in outline["stamps"]):
             return None
     except UserError:
         return None
@@ -104,7 +104,7 @@ def from_outline(found: dict[str, Any], config: Config, tokenizer: Tokenizer) ->
         return streams
 
     return Corpus(
-        config, streams_of(found["training"]), streams_of(found["validation"]), found["fingerprint"]
+        config, streams_of(outline["training"]), streams_of(outline["validation"]), outline["fingerprint"]
     )
 
 

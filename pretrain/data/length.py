@@ -87,9 +87,11 @@ def total_steps(config: Config, step: int = 0, trained: int = 0, flops: float = 
         return train.steps
     if train.flops:
         cost = functools.partial(_cost_through, config, per_token=flops_per_token(config))
-        budget, spent = train.flops, flops
+        budget = train.flops
+        spent = flops
     else:
-        cost, spent = functools.partial(tokens_through, config), trained
+        cost = functools.partial(tokens_through, config)
+        spent = trained
         multiple = train.tokens_per_parameter or DEFAULT_TOKENS_PER_PARAMETER
         budget = train.tokens or multiple * parameter_count(config.model)
         if not train.tokens and budget >= 2**62:

@@ -12,7 +12,7 @@ from pretrain.data.length import global_batch, sequence_length
 from pretrain.data.objectives import with_objective
 from pretrain.data.order import Origin
 from pretrain.data.sample_order import SampleOrder
-from pretrain.data.stream import scored_targets
+from pretrain.data.tokens.stream import scored_targets
 
 __all__ = ["Loader", "Origin"]
 
@@ -25,7 +25,8 @@ class Loader:
     def __init__(
         self, config: Config, corpus: Corpus, origin: Origin, rows_of: Callable[[int], range] = range
     ) -> None:
-        self.config, self.rows_of = config, rows_of
+        self.config = config
+        self.rows_of = rows_of
         self._order = SampleOrder(config, origin, corpus.training)
         self._streams = [corpus.training[name] for name in config.data.source_names]
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="loader")
@@ -48,7 +49,9 @@ class Loader:
         config = self.config
         seq_len = sequence_length(config, step)
         size = global_batch(config, step)
-        mine, sources, rows = self.rows_of(size), [], []
+        mine = self.rows_of(size)
+        sources = []
+        rows = []
         for row in mine:
             source, sample = self._order.at(step, row)
             sources.append(source)

@@ -10,7 +10,8 @@ from pretrain.data.batch import Batch
 
 # OpenMoE's mix (arXiv 2402.01739): half the rows are prefixes, and a tenth each has (mean span, ratio).
 CORRUPTIONS = ((3, 0.15), (8, 0.15), (3, 0.5), (8, 0.5), (64, 0.5))
-EVEN, ODD = 3, 4  # parity's answers; ids 0, 1 and 2 stand for -1, 0 and +1
+EVEN = 3
+ODD = 4  # parity's answers; ids 0, 1 and 2 stand for -1, 0 and +1
 
 
 def with_objective(config: Config, batch: Batch) -> Batch:
@@ -18,7 +19,8 @@ def with_objective(config: Config, batch: Batch) -> Batch:
     if objective.name == "next_token" or batch.step > (objective.until or batch.step):
         return batch
     rewrite = {"ul2": _ul2, "parity": _parity}[objective.name]
-    tokens, scored = batch.tokens.copy(), np.zeros_like(batch.tokens[:, 1:], bool)
+    tokens = batch.tokens.copy()
+    scored = np.zeros_like(batch.tokens[:, 1:], bool)
     starts = None if batch.document_starts is None else batch.document_starts.copy()
     for row in range(len(tokens)):
         generator = np.random.default_rng([config.train.seed, batch.step, batch.first_row + row])
@@ -31,7 +33,8 @@ def with_objective(config: Config, batch: Batch) -> Batch:
 
 def _ul2(tokens: np.ndarray, generator: np.random.Generator, vocabulary: int) -> tuple[np.ndarray, int]:
     """The row, and where its targets start. Each span moves to the end, and leaves its sentinel behind."""
-    choice, length = generator.integers(2 * len(CORRUPTIONS)), len(tokens)
+    choice = generator.integers(2 * len(CORRUPTIONS))
+    length = len(tokens)
     if choice >= len(CORRUPTIONS):
         return tokens, int(generator.integers(1, length))
     mean_span, ratio = CORRUPTIONS[choice]

@@ -30,7 +30,8 @@ class Permutation:
         self._keys = [xxhash.xxh3_64_intdigest(f"{turn}/{key}".encode()) for turn in range(_ROUNDS)]
 
     def __getitem__(self, index: int) -> int:
-        rows, columns = self._rows, self._columns
+        rows = self._rows
+        columns = self._columns
         while True:
             left, right = divmod(index, columns)
             for key in self._keys:
@@ -54,7 +55,8 @@ class _Interleaving:
         if middle:
             slope = Fraction(sum(shares[:middle])) / (sum(shares) or 1)
             debt = sum(owed[:middle]) - slope * sum(owed)
-            self.rise, self.run = 2 * slope.numerator, 2 * slope.denominator
+            self.rise = 2 * slope.numerator
+            self.run = 2 * slope.denominator
             self.offset = min(max(math.floor((debt + Fraction(1, 2)) * self.run), 0), self.run - 1)
             self.first = _Interleaving(shares[:middle], owed[:middle])
             self.second = _Interleaving(shares[middle:], owed[middle:])
@@ -91,9 +93,9 @@ def _stages(config: Config) -> Iterator[tuple[int, _Interleaving]]:
     weights = stage_weights(config)
     starts = [sequences_through(config, step - 1) for step in weights]
     owed = [Fraction(0)] * len(config.data.source_names)
-    for start, end, own in zip(starts, [*starts[1:], starts[-1]], weights.values(), strict=True):
-        total = sum(map(Fraction, own))
-        shares = [Fraction(weight) / total for weight in own]
+    for start, end, raw_weights in zip(starts, [*starts[1:], starts[-1]], weights.values(), strict=True):
+        total = sum(map(Fraction, raw_weights))
+        shares = [Fraction(weight) / total for weight in raw_weights]
         interleaving = _Interleaving(shares, owed)
         yield start, interleaving
         given = interleaving.counts(end - start)
@@ -116,14 +118,17 @@ class Mixer:
     """
 
     def __init__(self, config: Config, origin: Origin) -> None:
-        self.config, self.origin, self.names = config, origin, config.data.source_names
+        self.config = config
+        self.origin = origin
+        self.names = config.data.source_names
         self._starts, self._interleavings = zip(*_stages(config), strict=True)
         place = sequences_through(config, origin.step - 1)
         self._ahead = sum(origin.cursors.values()) - place
         # A cursor is its stage's base plus the interleaving's count. It runs on from stage to stage.
         bases = [[0] * len(self.names)]
         for stage, start in enumerate(self._starts[1:], start=1):
-            before, after = self._within(stage - 1, start), self._within(stage, start)
+            before = self._within(stage - 1, start)
+            after = self._within(stage, start)
             bases.append([base + old - new for base, old, new in zip(bases[-1], before, after, strict=True)])
         self._bases = bases
         shifts = [

@@ -19,7 +19,7 @@ from pretrain.data.length import length_stage, sequences_through
 from pretrain.data.order import Mixer, Origin, Permutation
 
 if TYPE_CHECKING:  # `status` reads positions, and needs no reader of data
-    from pretrain.data.stream import Stream
+    from pretrain.data.tokens.stream import Stream
 
 WINDOWS = 256  # in an epoch, at least
 

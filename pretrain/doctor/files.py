@@ -9,9 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pretrain.comm.environment import local_rank
-from pretrain.doctor.visit import Values, Visit
+from pretrain.doctor.runner import CheckRunner, Values
 
-NEW_NAME_S, CACHED_S = 2.0, 65.0  # NFS may remember a name's old file for a minute
+NEW_NAME_S = 2.0
+CACHED_S = 65.0  # NFS may remember a name's old file for a minute
 SKEW_S = 30.0  # a run's lease goes by its file's time
 _SHARE = "Keep run.dir and data.cache on a file system that every node mounts alike, and give it as --dir."
 _LOCKS = (
@@ -20,10 +21,11 @@ _LOCKS = (
 )
 
 
-def file_system(visit: Visit, folder: Path) -> None:
+def file_system(runner: CheckRunner, folder: Path) -> None:
     """The leader writes, renames and locks. One rank of each node looks, and renames a file of its own."""
-    scratch = Path(visit.tell(str(folder.absolute() / f".doctor-{secrets.token_hex(8)}")))
-    shared, patience = scratch / "shared", min(CACHED_S, visit.timeout / 2)
+    scratch = Path(runner.broadcast(str(folder.absolute() / f".doctor-{secrets.token_hex(8)}")))
+    shared = scratch / "shared"
+    patience = min(CACHED_S, runner.timeout / 2)
     lookers: list[int] = []
 
     def create() -> Values:
@@ -34,11 +36,11 @@ def file_system(visit: Visit, folder: Path) -> None:
 
     def see_and_rename() -> Values | None:
         if not _comes_to_hold(shared, "old", NEW_NAME_S):
-            visit.blame(f"It does not see what the first node writes in {scratch.parent}.", _SHARE)
+            runner.report(f"It does not see what the first node writes in {scratch.parent}.", _SHARE)
             return None
-        _rename_into(own := scratch / str(visit.rank), "whole")
-        if abs(skew := time.time() - own.stat().st_mtime) > SKEW_S:
-            visit.blame(
+        _rename_into(rank_folder := scratch / str(runner.rank), "whole")
+        if abs(skew := time.time() - rank_folder.stat().st_mtime) > SKEW_S:
+            runner.report(
                 f"Its clock differs from the file server's by {skew:+.0f} s.", "Have NTP set the clocks."
             )
         return {"folder": str(scratch.parent)}
@@ -46,12 +48,12 @@ def file_system(visit: Visit, folder: Path) -> None:
     def see_theirs_and_rename() -> None:
         for rank in lookers:
             if not _comes_to_hold(scratch / str(rank), "whole", patience):
-                visit.blame("A file that it renamed is not whole on the first node.", _SHARE, rank)
+                runner.report("A file that it renamed is not whole on the first node.", _SHARE, rank)
         _rename_into(shared, "new")
 
     def see_the_rename() -> None:
         if not _comes_to_hold(shared, "new", patience):
-            visit.blame(f"{patience:g} s after a rename on the first node, it reads the old file.", _SHARE)
+            runner.report(f"{patience:g} s after a rename on the first node, it reads the old file.", _SHARE)
 
     def lock() -> None:
         """The token cache's kind of lock. On GPFS, an flock would never reach another node."""
@@ -60,17 +62,18 @@ def file_system(visit: Visit, folder: Path) -> None:
     def try_the_lock() -> None:
         with (scratch / "lock").open("a") as file, contextlib.suppress(BlockingIOError):
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            visit.blame(f"It got a lock in {scratch.parent} that another holds.", _LOCKS)
+            runner.report(f"It got a lock in {scratch.parent} that another holds.", _LOCKS)
 
     def fails(takes_part: bool, look: Callable[[], Values | None], advice: str = _SHARE) -> bool:
-        visit.ask(look if takes_part else lambda: None, advice)
-        return visit.tell(bool(visit.problems))
+        runner.run_on_all_ranks(look if takes_part else lambda: None, advice)
+        return runner.broadcast(bool(runner.problems))
 
-    leads, looks = visit.rank == 0, local_rank() == 0
+    leads = runner.rank == 0
+    looks = local_rank() == 0
     with contextlib.ExitStack() as stack:
         if fails(leads, create) or fails(looks, see_and_rename):
             return
-        lookers += [rank for rank, values in visit.values.items() if values]
+        lookers += [rank for rank, values in runner.values.items() if values]
         if not (
             fails(leads, see_theirs_and_rename) or fails(looks, see_the_rename) or fails(leads, lock, _LOCKS)
         ):

@@ -34,7 +34,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # of a whole layer, re
 
 def sample_faults(name: str, kernel: Kernel, device: torch.device, dtype: torch.dtype) -> Faults:
     samples = [Samples(device, dtype, *size) for size in (SIZES if device.type == "cuda" else SIZES[:1])]
-    calls = [call for each in samples for call in each.calls(name) + each.calls_with_options(name)]
+    calls = [call for sample in samples for call in sample.calls(name) + sample.calls_with_options(name)]
     return [compare(name, kernel, call) for call in calls]
 
 
@@ -42,7 +42,8 @@ def far_fault(name: str, kernel: Kernel, device: torch.device) -> Faults:
     """Puts a sample behind 2**31 other elements, where a 32-bit offset would wrap round."""
 
     def at_far_end(*call: Any) -> tuple[Tensor, ...]:
-        rows, near = len(call[0]), {index: call[index] for index in BY_ROW[name]}
+        rows = len(call[0])
+        near = {index: call[index] for index in BY_ROW[name]}
         far = {
             index: x.new_empty(2**31 // call[0][0].numel() + rows, *x.shape[1:]) for index, x in near.items()
         }
@@ -60,8 +61,14 @@ def far_fault(name: str, kernel: Kernel, device: torch.device) -> Faults:
 
 def layer(device: torch.device, dtype: torch.dtype, masked: bool) -> Callable[[], dict[str, Tensor]]:
     """A function that runs every op forward and backward, and returns the loss and the gradients."""
-    batch, length, heads, size, vocabulary = 2, 21, 4, 16, 301
-    tokens, dim, samples = batch * length, heads * size, Samples(device, torch.bfloat16)
+    batch = 2
+    length = 21
+    heads = 4
+    size = 16
+    vocabulary = 301
+    tokens = batch * length
+    dim = heads * size
+    samples = Samples(device, torch.bfloat16)
     shapes: dict[str, tuple[int, ...]]
     shapes = {"embedding": (vocabulary, dim), "q": (dim, dim), "kv": (dim, dim), "head": (vocabulary, dim)}
     shapes |= {"gate": (3, 24, dim), "up": (3, 24, dim), "down": (3, dim, 24), "gates": (tokens, 2)}
@@ -84,7 +91,8 @@ def layer(device: torch.device, dtype: torch.dtype, masked: bool) -> Callable[[]
     shard = kernels.VocabularyShard(alone, vocabulary)
 
     def run() -> dict[str, Tensor]:
-        w, rope = SimpleNamespace(**weights), (angles.cos(), angles.sin())
+        w = SimpleNamespace(**weights)
+        rope = (angles.cos(), angles.sin())
         x = kernels.embedding(ids, w.embedding)
         x, normed = kernels.fork_rms_norm(x, w.norm, 1e-5)
         attended: Any = 0
@@ -104,11 +112,11 @@ def layer(device: torch.device, dtype: torch.dtype, masked: bool) -> Callable[[]
     return run
 
 
-def layer_faults(found: dict[str, Tensor], dtype: torch.dtype, masked: bool) -> Faults:
+def layer_faults(outputs: dict[str, Tensor], dtype: torch.dtype, masked: bool) -> Faults:
     with Kernels().in_use():
         wanted = layer(torch.device("cpu"), torch.float64, masked)()
     for name, exact in wanted.items():
-        error = (found[name].cpu() - exact).norm() / exact.norm()
+        error = (outputs[name].cpu() - exact).norm() / exact.norm()
         yield None if error < TOLERANCES[dtype] else f"{name} is off by {error:.1e}"
 
 
@@ -116,15 +124,17 @@ def training_faults(device: torch.device, dtype: torch.dtype, masked: bool, dete
     """With the kernels that training chooses. torch raises an error if the host waits for the GPU."""
     with kernels.choose("auto", device, dtype, deterministic).in_use():
         run = layer(device, dtype, masked)
-        found = run()
+        outputs = run()
         watch = torch.cuda.set_sync_debug_mode if device.type == "cuda" else lambda mode: None
         watch("error")
         try:
             again = run()
         finally:
             watch("default")
-    unequal = [f"{name} differs between runs" for name in found if not torch.equal(found[name], again[name])]
-    return [*layer_faults(found, dtype, masked), *(unequal if deterministic else [])]
+    unequal = [
+        f"{name} differs between runs" for name in outputs if not torch.equal(outputs[name], again[name])
+    ]
+    return [*layer_faults(outputs, dtype, masked), *(unequal if deterministic else [])]
 
 
 def checks(device: torch.device, kind: str | None = None) -> Iterator[tuple[str, Callable[[], Faults]]]:
@@ -146,11 +156,12 @@ def checks(device: torch.device, kind: str | None = None) -> Iterator[tuple[str,
         for masked, deterministic in (False, False), (False, True), (True, False), (True, True):
             title = f"a whole layer, {dtype}, {masked=}, {deterministic=}"
             yield title, functools.partial(training_faults, device, dtype, masked, deterministic)
-    for name in BY_ROW if "triton" in offered else ():
-        yield (
-            f"{name} past 2**31 elements",
-            functools.partial(far_fault, name, offered["triton"][name], device),
-        )
+    if "triton" in offered:
+        for name in BY_ROW:
+            yield (
+                f"{name} past 2**31 elements",
+                functools.partial(far_fault, name, offered["triton"][name], device),
+            )
 
 
 def outcome(check: Callable[[], Faults]) -> str | None:

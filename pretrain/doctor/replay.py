@@ -4,7 +4,7 @@ import torch
 
 from pretrain.comm import gpu_settings
 from pretrain.comm.world import World
-from pretrain.doctor.visit import Values, Visit
+from pretrain.doctor.runner import CheckRunner, Values
 from pretrain.engine.graphs import RECORDERS
 
 REPLAYS = 3
@@ -24,8 +24,8 @@ def can_replay(world: World) -> bool:
 class CapturedCollectives:
     """A step's kinds of collectives, overlapping on two communicators, in one graph."""
 
-    def __init__(self, visit: Visit, world: World, elements: int) -> None:
-        self._visit = visit
+    def __init__(self, runner: CheckRunner, world: World, elements: int) -> None:
+        self._runner = runner
         ranks = list(range(world.size))
         self._everyone = world.group("doctor", [ranks])
         self._half = world.group("doctor-half", [ranks[0::2], ranks[1::2]])
@@ -41,7 +41,8 @@ class CapturedCollectives:
         self._replay = self._recorder.capture(self._run)
 
     def _run(self) -> None:
-        everyone, half = self._everyone, self._half
+        everyone = self._everyone
+        half = self._half
         for buffer in self._summed, self._sharded, self._sent:
             buffer.copy_(self._input)
         shard = self._sharded.view(half.size, -1)[half.rank]
@@ -75,6 +76,6 @@ class CapturedCollectives:
             wrong |= {name for name, elements in is_right.items() if not elements.all()}
 
         for name in sorted(wrong):
-            self._visit.blame(f"When a CUDA graph was replayed, {name} gave it a wrong result.", ADVICE)
+            self._runner.report(f"When a CUDA graph was replayed, {name} gave it a wrong result.", ADVICE)
         self._recorder.release()
         return {"graph replays": REPLAYS}

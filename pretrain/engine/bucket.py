@@ -27,7 +27,8 @@ class Bucket:
     def __init__(self, plan: Plan, bucket: BucketPlan, world: World, dtype: torch.dtype) -> None:
         self._sharers = world.group("shard", plan.shard_groups(bucket))
         self._replicas = world.group("replica", plan.replica_groups(bucket))
-        self.units, self.spans_stages = bucket.units, len(bucket.split.pp_ranks) > 1
+        self.units = bucket.units
+        self.spans_stages = len(bucket.split.pp_ranks) > 1
         self.transient = plan.config.parallel.shard == "parameters" and self._sharers.size > 1
         self.parameters: dict[str, nn.Parameter] = {}
         self.joined: dict[tuple[str, ...], nn.Parameter] = {}  # weights that lie end to end, as one
@@ -39,28 +40,29 @@ class Bucket:
             self._allocate(plan, bucket, world, dtype)
 
     def _allocate(self, plan: Plan, bucket: BucketPlan, world: World, dtype: torch.dtype) -> None:
-        cuts, index = plan.cuts(bucket, world.rank), plan.shard_index(bucket, world.rank)
-        sum_dtype, length = torch.promote_types(dtype, torch.float32), cuts.shard_length
+        cuts = plan.cuts(bucket, world.rank)
+        index = plan.shard_index(bucket, world.rank)
+        sum_dtype = torch.promote_types(dtype, torch.float32)
+        length = cuts.shard_length
         dtype = sum_dtype if bucket.full_precision else dtype
         self._weights = torch.zeros(length * self._sharers.size, dtype=dtype, device=world.device)
         self._gradients = torch.zeros_like(self._weights, dtype=sum_dtype)
-        own = slice(index.shard * length, (index.shard + 1) * length)
-        self._published = self._weights[own].clone() if self.transient else self._weights[own]
-        self._gradient = self._gradients[own].clone() if self.transient else self._gradients[own]
+        local = slice(index.shard * length, (index.shard + 1) * length)
+        self._published = self._weights[local].clone() if self.transient else self._weights[local]
+        self._gradient = self._gradients[local].clone() if self.transient else self._gradients[local]
         self._master = self._published.to(sum_dtype)  # the same memory, unless we compute in bf16
         primary = index.replica == plan.primary(bucket)
         if plan.config.parallel.compress_gathers and dtype == torch.bfloat16 and self._sharers.size > 1:
             self.code = self._weights.new_empty(sum(code_sizes(length)), dtype=torch.uint8)
 
         for spec in bucket.specs:
-            box, offset = cuts.boxes[spec.name], cuts.offsets[spec.name]
+            box = cuts.boxes[spec.name]
+            offset = cuts.offsets[spec.name]
             self.parameters[spec.name] = self._parameter(offset, box.shape)
             if span := cuts.span(spec.name, index.shard):
-                at = slice(offset + span.start - own.start, offset + span.stop - own.start)
-                boxes, bf16_copy = (
-                    cuts.state_boxes(spec.name, index.shard),
-                    None if dtype == sum_dtype else self._published[at],
-                )
+                at = slice(offset + span.start - local.start, offset + span.stop - local.start)
+                boxes = cuts.state_boxes(spec.name, index.shard)
+                bf16_copy = None if dtype == sum_dtype else self._published[at]
                 self.shards.append(
                     Shard(spec, boxes, primary, self._master[at], self._gradient[at], bf16_copy)
                 )
@@ -71,14 +73,15 @@ class Bucket:
         self.reset()
 
     def _parameter(self, offset: int, shape: Shape) -> nn.Parameter:
-        parameter, at = nn.Parameter(self._weights.new_empty(0)), slice(offset, offset + math.prod(shape))
+        parameter = nn.Parameter(self._weights.new_empty(0))
+        at = slice(offset, offset + math.prod(shape))
         # Through `.data`, so that autograd does not take a gather for a change of the weights.
         parameter.data = self._weights[at].view(shape)
         parameter.grad_dtype = self._gradients.dtype
         parameter.grad = self._gradients[at].view(shape)
         return parameter
 
-    def publish(self) -> None:
+    def copy_master_to_params(self) -> None:
         """The master weights were written from outside."""
         self._published.copy_(self._master)
         self.mark_stale()
@@ -113,9 +116,9 @@ class Bucket:
             else:
                 self._gathering = self._sharers.all_gather(self._weights, self._published)
 
-    def _gather_codes(self, own: Tensor) -> Pending:
-        codes = own.new_empty(self._sharers.size, len(own))
-        arrival = self._sharers.all_gather(codes, own)
+    def _gather_codes(self, local: Tensor) -> Pending:
+        codes = local.new_empty(self._sharers.size, len(local))
+        arrival = self._sharers.all_gather(codes, local)
 
         def finish() -> None:
             arrival.wait()
@@ -143,7 +146,9 @@ class Bucket:
 
     def start_reduce(self, last: bool) -> None:
         """Sum the sharers' gradients into the shards. After the step's `last` time, sum the replicas too."""
-        adding, self._has_gradient, self._summing = self._has_gradient, not last, False
+        adding = self._has_gradient
+        self._has_gradient = not last
+        self._summing = False
         arriving = torch.empty_like(self._gradient) if adding else self._gradient
         scattering = self._sharers.reduce_scatter(arriving, self._gradients)
 

@@ -15,9 +15,12 @@ class CodedGathers:
     """`buckets` are all of the plan's, also those that this rank holds none of."""
 
     def __init__(self, buckets: Sequence[Bucket], everyone: Group, device: torch.device) -> None:
-        self._buckets, self._everyone, self._device = buckets, everyone, device
+        self._buckets = buckets
+        self._everyone = everyone
+        self._device = device
         self._overflowed: tuple[int, ...] = ()
-        self._rounds, self._stale = 0, True
+        self._rounds = 0
+        self._stale = True
 
     def mark_stale(self) -> None:
         self._stale = True
@@ -38,6 +41,7 @@ class CodedGathers:
             if len(overflowed) != len(self._overflowed):
                 message = "%d of %d buckets have too many rare exponents, and are gathered uncoded."
                 log.info(message, len(overflowed), len(self._buckets))
-            self._overflowed, self._rounds = overflowed, self._rounds + 1
+            self._overflowed = overflowed
+            self._rounds = self._rounds + 1
         self._stale = False
         return self._overflowed

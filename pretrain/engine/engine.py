@@ -13,8 +13,8 @@ from torch import Tensor
 from pretrain import kernels
 from pretrain.arch.method import methods_in, stream_count
 from pretrain.arch.model import unit_specs
+from pretrain.arch.mup import initial_std
 from pretrain.arch.specs import TensorSpec, state_name
-from pretrain.arch.transfer import initial_std
 from pretrain.comm.world import World
 from pretrain.config import Config
 from pretrain.console import log
@@ -52,7 +52,9 @@ class Scores(NamedTuple):
 
 class Engine:
     def __init__(self, config: Config, world: World) -> None:
-        self.config, self.world, self.timer = config, world, world.timer
+        self.config = config
+        self.world = world
+        self.timer = world.timer
         self.plan = plan = Plan(config, world.size)
         self.place = plan.mesh.place(world.rank)
         self.dtype = _compute_dtype(config, world)
@@ -114,26 +116,27 @@ class Engine:
         return "fp8" if self.precision == "fp8" else str(self.dtype).removeprefix("torch.")
 
     def initialize(self, wanted: Callable[[TensorSpec], bool] = lambda spec: True) -> None:
-        seed, model = self.config.train.seed, self.config.model
+        seed = self.config.train.seed
+        model = self.config.model
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
             for shard in (shard for shard in self.shards if wanted(shard.spec)):
                 for piece in self.placement.by_expert(shard.pieces(shard.spec.name, shard.master)):
                     std = initial_std(shard.spec, model)
                     values = initial_values(shard.spec, piece.box, seed, std, threads.map)
                     piece.data.copy_(torch.from_numpy(values))
-        self.publish_weights()
+        self.copy_master_to_params()
 
     def pieces(self) -> list[Piece]:
-        """The master weights. After writing to them, call `publish_weights`."""
+        """The master weights. After writing to them, call `copy_master_to_params`."""
         return self.placement.by_expert(
             piece
             for shard in self.shards
             for piece in shard.pieces(state_name(shard.spec.name), shard.master)
         )
 
-    def publish_weights(self) -> None:
+    def copy_master_to_params(self) -> None:
         for bucket in self._buckets:
-            bucket.publish()
+            bucket.copy_master_to_params()
         self._codes.mark_stale()
 
     def shards_changed(self) -> None:
@@ -253,7 +256,8 @@ class Engine:
             yield
 
     def _new_hidden(self, micro_batch: MicroBatch) -> Tensor:
-        tp, tokens = self._axes.tp, micro_batch.inputs.tokens.numel()
+        tp = self._axes.tp
+        tokens = micro_batch.inputs.tokens.numel()
         tokens //= tp.group.size if tp.splits_tokens else 1
         width = stream_count(self.config.model) * self.config.model.dim
         return torch.empty(tokens, width, dtype=self.dtype, device=self.world.device)

@@ -16,11 +16,12 @@ from pretrain.kernels.peak import device_name
 
 class Fp8Linears:
     def __init__(self, config: Config, buckets: Sequence[Bucket], metrics: StepMetrics) -> None:
-        self._specs, self._metrics = fp8_specs(config), metrics
+        self._specs = fp8_specs(config)
+        self._metrics = metrics
         self._bucket_of = {name: bucket for bucket in buckets for name in bucket.parameters}
 
     def linear(self, names: tuple[str, ...]) -> Fp8Linear | None:
-        """For the product with these matrices, unless one of them stays in bf16."""
+        """For the matmul with these matrices, unless one of them stays in bf16."""
         if not all(name in self._specs for name in names):
             return None
         counts = self._metrics.total("underflow", self._specs[names[0]].units[0] - 1)

@@ -39,13 +39,18 @@ class StepResult(NamedTuple):
 
 class StepMetrics:
     def __init__(self, config: Config, device: torch.device, counts_loss: bool) -> None:
-        self._statistics, self._counts_loss = statistics_of(config), counts_loss
+        self._statistics = statistics_of(config)
+        self._counts_loss = counts_loss
         sources = len(config.data.source_names)
         self._sizes: dict[object, int] = {"squares": 1, "loss": sources, "tokens": sources}
         # The sums come first, and then any maxima, which start from 0.
-        self._sizes |= {key: each.size for key, each in self._statistics.items() if each.reduce == "sum"}
+        self._sizes |= {
+            key: statistic.size for key, statistic in self._statistics.items() if statistic.reduce == "sum"
+        }
         self._sum_count = sum(self._sizes.values())
-        self._sizes |= {key: each.size for key, each in self._statistics.items() if each.reduce == "max"}
+        self._sizes |= {
+            key: statistic.size for key, statistic in self._statistics.items() if statistic.reduce == "max"
+        }
         self._values = torch.zeros(sum(self._sizes.values()), dtype=torch.float64, device=device)
         self._parts = self._split(self._values)
         self._hosts: tuple[Group, Callable[[], HostState]] | None = None
@@ -76,10 +81,12 @@ class StepMetrics:
                     raise UserError(
                         f"Layer {unit - 1} measures {name}, which its `statistics` does not declare."
                     )
-                total, reduce = self.total(name, unit - 1), self._statistics[name, unit - 1].reduce
+                total = self.total(name, unit - 1)
+                reduce = self._statistics[name, unit - 1].reduce
                 total.copy_(total + values.detach() if reduce == "sum" else total.maximum(values.detach()))
         elif self._counts_loss:
-            targets, sources = micro_batch.inputs.targets, micro_batch.sources
+            targets = micro_batch.inputs.targets
+            sources = micro_batch.sources
             is_source = sources == torch.arange(len(self._parts["loss"]), device=sources.device).unsqueeze(1)
             by_row = statistics["losses"].view_as(targets).double().sum(1)
             self._parts["loss"] += by_row.where(is_source, 0).sum(1)
@@ -111,6 +118,8 @@ class StepMetrics:
             if statistic.summarise
             for measure, value in statistic.summarise(parts[name, layer].tolist()).items()
         }
-        losses, tokens = parts["loss"].tolist(), parts["tokens"].tolist()
-        loss, norm = sum(losses) / max(sum(tokens), 1), math.sqrt(parts["squares"])
+        losses = parts["loss"].tolist()
+        tokens = parts["tokens"].tolist()
+        loss = sum(losses) / max(sum(tokens), 1)
+        norm = math.sqrt(parts["squares"])
         return StepResult(loss, norm, losses, tokens, statistics, HostState(*map(int, hosts.tolist())))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pretrain import kernels
-from pretrain.arch.method import methods_of
+from pretrain.arch.method import BatchField, methods_of
 from pretrain.comm.group import Group
 from pretrain.data.batch import Batch
 from pretrain.model.inputs import Extras, Inputs
@@ -30,10 +30,11 @@ class DeviceBatch(NamedTuple):
 
     tokens: Tensor
     targets: Tensor
-    real: Tensor
+    padding_mask: Tensor
     document_starts: Tensor | None
     dropout_keys: Tensor | None
-    fields: dict[str, Tensor]
+    fields: Tensor | None  # [fields, rows, positions], so that one copy brings them all
+    field_names: tuple[str, ...]
     flags: dict[str, int]
     rows: Tensor
     sources: Tensor
@@ -104,21 +105,22 @@ class Splitter:
         keys = None
         if training and config.model.dropout and batch.step >= config.model.dropout_start:
             keys = self._put(dropout_keys(config.train.seed, batch.step, row_numbers, positions))
-        fields = {}
+        fields: dict[str, BatchField] = {}
         if training:
             for method in self._methods:
-                for name, field in method.batch_fields(batch.tokens, targets, batch.document_starts).items():
-                    fields[name] = self._put(local(field.values, field.padding))
+                fields |= method.batch_fields(batch.tokens, targets, batch.document_starts)
+        stacked = [local(field.values, field.padding) for field in fields.values()]
 
         count_is_local = training and batch.scored is not None
         scored_tokens = (targets >= 0).sum() if count_is_local else batch.global_rows * seq_len
         return DeviceBatch(
             tokens=self._put(local(batch.tokens[:, :-1], 0)),
             targets=self._put(local(targets, -1)),
-            real=self._put(local(np.ones_like(targets, bool), False)),
+            padding_mask=self._put(local(np.ones_like(targets, bool), False)),
             document_starts=starts,
             dropout_keys=keys,
-            fields=fields,
+            fields=self._put(np.stack(stacked)) if fields else None,
+            field_names=tuple(fields),
             flags=self.flags(batch.step, training),
             rows=self._put(row_numbers),
             sources=self._put(np.append(batch.sources, 0)),
@@ -132,6 +134,7 @@ class Splitter:
     def split(self, batch: DeviceBatch) -> list[MicroBatch]:
         size = self._config.train.micro_batch_size
         token_weight, sequence_weight = self._loss_weights(batch)
+        fields = {} if batch.fields is None else dict(zip(batch.field_names, batch.fields, strict=True))
         micro_batches = []
         for part in micro_batch_rows(batch.global_rows, size, self._mesh.dp, self._place.dp):
             rows = slice(part.start, part.stop) if part else slice(-1, None)  # or else the padding row
@@ -140,14 +143,14 @@ class Splitter:
             inputs = Inputs(
                 tokens=batch.tokens[rows],
                 targets=batch.targets[rows],
-                real=batch.real[rows],
+                padding_mask=batch.padding_mask[rows],
                 positions=batch.positions,
                 document_starts=None if starts is None else starts[rows],
                 dropout_keys=None if keys is None else self._tp.own_tokens(keys[rows].flatten()),
                 token_weight=token_weight,
                 sequence_weight=sequence_weight,
                 extras=Extras(),
-                fields={name: values[rows] for name, values in batch.fields.items()},
+                fields={name: values[rows] for name, values in fields.items()},
                 flags=batch.flags,
                 **batch.rope_tables,  # type: ignore[arg-type]
             )

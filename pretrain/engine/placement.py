@@ -1,7 +1,7 @@
 """Records the experts' loads, and places the experts by them.
 
-Inside the engine and the optimizer, a stack of experts is in the order of their seats. The router's choices
-are turned into seats, and seats back into experts for whatever draws, saves or loads the tensors.
+Inside the engine and the optimizer, a stack of experts is in physical order. The router's logical
+choices are mapped to physical ones. Whatever initializes, saves or loads the tensors sees logical order.
 """
 
 import statistics
@@ -17,7 +17,7 @@ from pretrain.arch.state import state_specs
 from pretrain.engine.metrics import StepMetrics
 from pretrain.engine.pieces import Piece
 from pretrain.model.moe import MixtureOfExperts
-from pretrain.sharding.placement import busiest_load, seat_experts
+from pretrain.sharding.placement import busiest_load, place_experts
 from pretrain.sharding.plan import Plan
 
 Loads = Mapping[str, Sequence[float]]  # by layer: each expert's recent share of the choices
@@ -26,8 +26,11 @@ MEMORY_STEPS = 100  # of the moving average
 
 class Placement:
     def __init__(self, plan: Plan, units: Iterable[nn.Module], device: torch.device) -> None:
-        config, methods = plan.config, methods_of(plan.config.model)
-        self._ranks, self._experts, measured = plan.mesh.ep, config.model.moe.experts, statistics_of(config)
+        config = plan.config
+        methods = methods_of(plan.config.model)
+        self._ranks = plan.mesh.ep
+        self._experts = config.model.moe.experts
+        measured = statistics_of(config)
         self._prefixes = {  # layers that share their experts have one
             unit.layer: prefix_of(unit.feed_forward, methods)
             for unit in unit_specs(config.model)
@@ -35,10 +38,10 @@ class Placement:
         }
         self._plan = plan
         self._layers = [
-            each for unit in units for each in unit.modules() if isinstance(each, MixtureOfExperts)
+            module for unit in units for module in unit.modules() if isinstance(module, MixtureOfExperts)
         ]
         self._loads = torch.zeros(len(self._prefixes), self._experts, dtype=torch.float64, device=device)
-        self._seated: dict[str, list[int]] = {}  # by the name of a weight, or of its state
+        self._physical_to_logical: dict[str, list[int]] = {}  # by the name of a weight, or of its state
 
     def record(self, metrics: StepMetrics) -> None:
         if self._prefixes:
@@ -58,28 +61,36 @@ class Placement:
 
     def place(self, loads: Loads) -> tuple[float, float]:
         """Before the state is drawn or loaded. Returns the layers' mean `busiest_load`, before and after."""
-        rows, before, after = dict(zip(self._prefixes, self._rows(loads), strict=True)), [], []
+        rows = dict(zip(self._prefixes, self._rows(loads), strict=True))
+        before = []
+        after = []
         specs = self._plan.specs
         weights = {name: spec.name for name, spec in (specs | state_specs(self._plan.config)).items()}
         stacks = {name: weight for name, weight in weights.items() if specs[weight].axes[0] == "expert"}
         for prefix in dict.fromkeys(self._prefixes.values()):
-            own = [rows[layer] for layer, each in self._prefixes.items() if each == prefix]
-            seated = seat_experts(list(map(sum, zip(*own, strict=True))), self._ranks)
-            before += [busiest_load(row, range(self._experts), self._ranks) for row in own]
-            after += [busiest_load(row, seated, self._ranks) for row in own]
+            unit_rows = [
+                rows[layer] for layer, layer_prefix in self._prefixes.items() if layer_prefix == prefix
+            ]
+            physical_to_logical = place_experts(list(map(sum, zip(*unit_rows, strict=True))), self._ranks)
+            before += [busiest_load(row, range(self._experts), self._ranks) for row in unit_rows]
+            after += [busiest_load(row, physical_to_logical, self._ranks) for row in unit_rows]
             for layer in (layer for layer in self._layers if layer.prefix == prefix):
-                layer.seats = torch.tensor(seated, device=self._loads.device).argsort()
-                self._seated |= {name: seated for name, weight in stacks.items() if weight.startswith(prefix)}
+                layer.logical_to_physical = torch.tensor(
+                    physical_to_logical, device=self._loads.device
+                ).argsort()
+                self._physical_to_logical |= {
+                    name: physical_to_logical for name, weight in stacks.items() if weight.startswith(prefix)
+                }
         return statistics.fmean(before or [1]), statistics.fmean(after or [1])
 
     def by_expert(self, pieces: Iterable[Piece]) -> list[Piece]:
-        """The same memory, in boxes that count experts in place of seats."""
+        """The same memory, in boxes that count logical experts, not physical ones."""
         named = []
         for piece in pieces:
-            if (seated := self._seated.get(piece.name)) is None:
+            if (physical_to_logical := self._physical_to_logical.get(piece.name)) is None:
                 named.append(piece)
                 continue
-            experts = seated[piece.box.start[0] : piece.box.stop[0]]
+            experts = physical_to_logical[piece.box.start[0] : piece.box.stop[0]]
             for expert, data in zip(experts, piece.data.split(1), strict=True):
                 named.append(piece._replace(box=piece.box.narrow(0, range(expert, expert + 1)), data=data))
         return named

@@ -47,14 +47,20 @@ class Runner:
         new_hidden: Callable[[MicroBatch], Tensor],
         timer: PhaseTimer,
     ) -> None:
-        self._plan, self._units, self._buckets, self._pipeline = plan, units, buckets, pipeline
-        self._new_hidden, self._timer, self._schedule = new_hidden, timer, schedule_of(plan.config)
+        self._plan = plan
+        self._units = units
+        self._buckets = buckets
+        self._pipeline = pipeline
+        self._new_hidden = new_hidden
+        self._timer = timer
+        self._schedule = schedule_of(plan.config)
 
     def run(self, micro_batches: list[MicroBatch], training: bool, listener: Listener) -> None:
-        stages, ranks = self._plan.stages, self._pipeline.size
+        stages = self._plan.stages
+        ranks = self._pipeline.size
         tables = pipeline_schedule(ranks, len(stages), len(micro_batches), training, self._schedule)
         actions = tables[self._pipeline.rank]
-        passes = [each for action in actions for each in self._passes(action, training)]
+        passes = [one_pass for action in actions for one_pass in self._passes(action, training)]
         scheduler = BucketScheduler(self._buckets, passes, ranks > 1, self._plan.config.parallel.overlap)
         p2p = _P2PBuffers(
             self._pipeline, self._plan.stage_ranks, lambda index: self._new_hidden(micro_batches[index])
@@ -73,12 +79,13 @@ class Runner:
                     self._weight_gradients(deferred.pop(key), scheduler)
                 continue
             if action.backward:
-                deferred[key] = [each.deferred for each in activations[key]]
+                deferred[key] = [tensor.deferred for tensor in activations[key]]
                 with self._timer.phase("backward"):
                     result = self._backward(activations.pop(key), p2p.take(action), scheduler)
             else:
                 with self._timer.phase("forward"), torch.set_grad_enabled(training):
-                    micro_batch, units = micro_batches[action.micro_batch], stages[action.stage]
+                    micro_batch = micro_batches[action.micro_batch]
+                    units = stages[action.stage]
                     result = self._forward(
                         units, p2p.take(action), micro_batch, activations[key], scheduler, listener
                     )
@@ -144,7 +151,9 @@ class _P2PBuffers:
 
     def __init__(self, pipeline: Group, stage_ranks: list[int], new_hidden: Callable[[int], Tensor]) -> None:
         self.to_send: dict[Compute, Tensor] = {}
-        self._pipeline, self._stage_ranks, self._new_hidden = pipeline, stage_ranks, new_hidden
+        self._pipeline = pipeline
+        self._stage_ranks = stage_ranks
+        self._new_hidden = new_hidden
         self._received: dict[Compute, tuple[Tensor, Pending]] = {}
         self._in_flight: deque[Pending] = deque()
 
@@ -163,8 +172,8 @@ class _P2PBuffers:
 
     def take(self, compute: Compute) -> Tensor | None:
         """Nothing feeds the first stage's forward, or the last stage's backward."""
-        own = self.to_send.pop(compute, None)  # from the stage before, where that is on this rank too
-        tensor, pending = self._received.pop(compute, (own, Pending()))
+        outgoing = self.to_send.pop(compute, None)  # from the stage before, where that is on this rank too
+        tensor, pending = self._received.pop(compute, (outgoing, Pending()))
         pending.wait()
         return tensor
 

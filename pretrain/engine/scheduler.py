@@ -18,9 +18,11 @@ class BucketScheduler:
     """Drives the buckets through one step's passes, which the runner then makes in that order."""
 
     def __init__(self, buckets: list[Bucket], passes: list[UnitPass], pipelined: bool, overlap: bool) -> None:
-        by_unit = {unit: [b for b in buckets if unit in b.units] for unit in {each.unit for each in passes}}
-        self._buckets, self._passes, self._overlap = buckets, passes, overlap
-        self._needed = [by_unit[each.unit] for each in passes] + [[]]
+        by_unit = {unit: [b for b in buckets if unit in b.units] for unit in {passe.unit for passe in passes}}
+        self._buckets = buckets
+        self._passes = passes
+        self._overlap = overlap
+        self._needed = [by_unit[passe.unit] for passe in passes] + [[]]
         self._last_pass = {bucket: index for index, needed in enumerate(self._needed) for bucket in needed}
         # In a pipeline, micro-batches follow each other too closely to gather for each.
         self._short_lived = [bucket for bucket in buckets if bucket.transient and not pipelined]
@@ -32,15 +34,19 @@ class BucketScheduler:
             if bucket.spans_stages:
                 bucket.wait_for_weights()
         # Later stages are idle now. Elsewhere these would hold up a block's collectives among the same ranks.
-        for bucket in buckets if overlap and pipelined else []:
-            bucket.start_gather()
+        if overlap and pipelined:
+            for bucket in buckets:
+                bucket.start_gather()
 
     @contextmanager
     def next_pass(self) -> Iterator[None]:
-        index, self._index = self._index, self._index + 1
-        needed, upcoming = self._needed[index], self._needed[index + 1]
-        for bucket in needed + upcoming if self._overlap else []:
-            bucket.start_gather()
+        index = self._index
+        self._index = self._index + 1
+        needed = self._needed[index]
+        upcoming = self._needed[index + 1]
+        if self._overlap:
+            for bucket in needed + upcoming:
+                bucket.start_gather()
         for bucket in needed:
             bucket.wait_for_weights()
             if self._passes[index].makes_gradients and bucket not in self._summing:

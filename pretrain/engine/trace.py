@@ -27,7 +27,8 @@ class Finding(IntEnum):
 class Trace:
     def __init__(self, repeats: bool, device: torch.device) -> None:
         """With kernels that repeat bit for bit a digest is a sum of the bits, and with others a norm."""
-        self._is_on, self._repeats = False, repeats
+        self._is_on = False
+        self._repeats = repeats
         self.digests = torch.zeros(0, dtype=torch.int64 if repeats else torch.float64, device=device)
         self._by_length: dict[int, Tensor] = {}  # each keeps its place, since a graph may write to it
         self._is_own: list[bool] = []
@@ -35,20 +36,25 @@ class Trace:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        self._is_on, self._is_own, self._fresh, Group.observer = True, [], [], self._observe
+        self._is_on = True
+        self._is_own = []
+        self._fresh = []
+        Group.observer = self._observe
         try:
             yield
         finally:
-            self._is_on, Group.observer = False, None
+            self._is_on = False
+            Group.observer = None
         if (length := len(self._fresh)) not in self._by_length:
             self._by_length[length] = self.digests.new_empty(length)
         self.digests = self._by_length[length]
         torch.stack(self._fresh, out=self.digests)
 
     def note(self, tensors: Sequence[Tensor], is_own: bool = True) -> None:
-        for tensor in tensors if self._is_on else ():
-            self._is_own.append(is_own)
-            self._fresh.append(self._digest(tensor.detach()).to(self.digests.dtype))
+        if self._is_on:
+            for tensor in tensors:
+                self._is_own.append(is_own)
+                self._fresh.append(self._digest(tensor.detach()).to(self.digests.dtype))
 
     def _digest(self, tensor: Tensor) -> Tensor:
         if self._repeats:
@@ -68,9 +74,11 @@ class Trace:
         moved = wrong = self.digests != earlier
         if not self._repeats:
             # Noise decides whether a sum just overflows, so all that is near or beyond that counts as equal.
-            now, then = (each.nan_to_num(1e18).clamp(max=1e18) for each in (self.digests, earlier))
-            distance, size = (now - then).abs(), now.maximum(then)
-            moved, wrong = distance > ROUNDING * size, distance > BEYOND_DOUBT * size
+            now, then = (digest.nan_to_num(1e18).clamp(max=1e18) for digest in (self.digests, earlier))
+            distance = (now - then).abs()
+            size = now.maximum(then)
+            moved = distance > ROUNDING * size
+            wrong = distance > BEYOND_DOUBT * size
         if not wrong.any():
             return Finding.SAME
         received = moved.cpu() & ~torch.tensor(self._is_own)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pretrain.data.tokenizer import Tokenizer
+from pretrain.data.tokenizer.loading import Tokenizer
 from pretrain.engine.engine import Engine
 from pretrain.errors import Failure
 from pretrain.model.cache import KeyValueCache
@@ -26,9 +26,9 @@ class Sampling(NamedTuple):
 def prompt_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
     """A prompt starts as a document did in training: after the start token, where there is one."""
     tokens = tokenizer.encode_prompt(text)
-    if tokenizer.start is not None and tokens[:1] != [tokenizer.start]:
-        return [tokenizer.start, *tokens]
-    return tokens or [tokenizer.separator or 0]
+    if tokenizer.bos_id is not None and tokens[:1] != [tokenizer.bos_id]:
+        return [tokenizer.bos_id, *tokens]
+    return tokens or [tokenizer.eos_id or 0]
 
 
 def choose(logits: np.ndarray, sampling: Sampling, random: np.random.Generator) -> int:
@@ -72,13 +72,15 @@ def generate(
     batch = [waiting.pop() for _ in range(min(rows, len(prompts)))]
     cache = KeyValueCache()
     while batch:
-        tokens, going = [], {}
+        tokens = []
+        going = {}
         for row, index in enumerate(batch):
             length = len(prompts[index]) + len(outputs[index])
             if is_cached and outputs[index] and not changes_with_length(model, length - 1, length):
                 tokens.append(outputs[index][-1:])
             else:
-                seen, cached = prompts[index] + outputs[index], length - 1 if packs else 0
+                seen = prompts[index] + outputs[index]
+                cached = length - 1 if packs else 0
                 cache.refill(row, seen[:cached])
                 tokens.append(seen[cached:])
         for row, logits in enumerate(engine.logits(torch.tensor(tokens), cache).double().cpu().numpy()):

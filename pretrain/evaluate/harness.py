@@ -14,7 +14,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from pretrain.console import progress_bar
 from pretrain.data.batch import Batch
-from pretrain.data.tokenizer import Tokenizer
+from pretrain.data.tokenizer.loading import Tokenizer
 from pretrain.engine.engine import Engine
 from pretrain.errors import Failure, UserError
 from pretrain.evaluate.generate import Sampling, generate
@@ -36,7 +36,7 @@ class HarnessModel(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        return self.codec.separator or 0
+        return self.codec.eos_id or 0
 
     @property
     def prefix_token_id(self) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from pretrain.config import Config
 from pretrain.data.batch import Batch
 from pretrain.data.corpus import Corpus
-from pretrain.data.tokenizer import Tokenizer
+from pretrain.data.tokenizer.loading import Tokenizer
 from pretrain.engine.engine import Engine
 from pretrain.errors import Failure
 

@@ -41,7 +41,9 @@ def _from_records(file: TextFile, field: str | None) -> Iterator[str]:
         if isinstance(record, BadRecord):
             raise record
         names = record if isinstance(record, dict) else ()
-        own = field or ("text" if matches("text", names) and not matches("prompt", names) else "prompt")
-        if value_at(record, own) is None:
+        text_field = field or (
+            "text" if matches("text", names) and not matches("prompt", names) else "prompt"
+        )
+        if value_at(record, text_field) is None:
             raise BadRecord('the prompt is null; for a new document, give ""')
-        yield text_of(record, own)
+        yield text_of(record, text_field)

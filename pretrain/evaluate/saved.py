@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from pretrain.arch.method import method_changes, model_at_step
 from pretrain.checkpoint.reader import Reader
-from pretrain.checkpoint.source import load_weights, resolve_init_from
 from pretrain.config import Config
 from pretrain.config.origins import Level, flatten
-from pretrain.data.tokenizer import Tokenizer, check_rows, open_tokenizer
+from pretrain.convert.init_from import load_weights, resolve_init_from
+from pretrain.data.tokenizer.loading import Tokenizer, check_rows, open_tokenizer
 from pretrain.errors import UserError
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def fitting_tokenizer(config: Config) -> Tokenizer:
 def end_tokens(reader: Reader, tokenizer: Tokenizer) -> set[int]:
     """The separator, and the end ids that an imported model came with."""
     ids = (reader.inherited.get("generation") or reader.inherited.get("special_ids", {})).get("eos_token_id")
-    ends = [tokenizer.separator, *(ids if isinstance(ids, list) else [ids])]
+    ends = [tokenizer.eos_id, *(ids if isinstance(ids, list) else [ids])]
     return {end for end in ends if isinstance(end, int)}
 
 
@@ -66,5 +66,5 @@ def loaded_engine(config: Config, world: "World") -> "Engine":
     if config.model.moe.experts:
         engine.initialize()  # routers, if the source is dense
     load_weights(str(config.model.init_from), engine.pieces(), world)
-    engine.publish_weights()
+    engine.copy_master_to_params()
     return engine

@@ -38,7 +38,7 @@ def _find(names: Sequence[str]) -> None:
             wanted += _texts(entry.cfg.get("task")) if entry.cfg else entry.tags
 
 
-def hear_from_leader(host: "Group") -> None:
+def receive_from_leader(host: "Group") -> None:
     _places.update(host.broadcast_json(_places))
 
 

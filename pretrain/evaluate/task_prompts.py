@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from pretrain.data.tokenizer import Tokenizer
+from pretrain.data.tokenizer.loading import Tokenizer
 from pretrain.errors import UserError
 
 # The settings of transformers' `generate` that we follow, with its defaults.
@@ -39,14 +39,12 @@ class TaskEncoder:
 
         # What stands before a text that has no prompt: the BOS token, even one that is never added, or EOS.
         bos_token = json.loads(tokenizer.files["tokenizer_config.json"]).get("bos_token")
-        bos_id = tokenizer.encode_prompt(bos_token)[-1] if isinstance(bos_token, str) else tokenizer.start
-        self.prefix_id = (
-            bos_id if bos_id is not None and bos_id < embedding_rows else tokenizer.separator or 0
-        )
+        bos_id = tokenizer.encode_prompt(bos_token)[-1] if isinstance(bos_token, str) else tokenizer.bos_id
+        self.prefix_id = bos_id if bos_id is not None and bos_id < embedding_rows else tokenizer.eos_id or 0
 
     def encode(self, text: str, add_bos: bool = True) -> list[int]:
         tokens = self.tokenizer.encode_prompt(text)
-        bos_id = self.tokenizer.start
+        bos_id = self.tokenizer.bos_id
         if add_bos and bos_id is not None and tokens[:1] != [bos_id]:
             tokens = [bos_id, *tokens]
         return self.tokenizer.within_rows(tokens, self.embedding_rows)

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pretrain.checkpoint.hf.tokenizer_files import generation_config
 from pretrain.config import Config
-from pretrain.data.tokenizer import Tokenizer
+from pretrain.convert.hf.tokenizer_files import generation_config
+from pretrain.data.tokenizer.loading import Tokenizer
 from pretrain.errors import Failure, UserError
 from pretrain.evaluate import task_index
 from pretrain.evaluate.task_prompts import TaskEncoder, context_needed
@@ -238,7 +238,7 @@ def score_tasks(
     host = engine.world.host
     check = functools.partial(check_tasks, settings.tasks, host.size, settings.num_fewshot)
     host.agree(lambda: None if host.rank else check())
-    task_index.hear_from_leader(host)
+    task_index.receive_from_leader(host)
     host.agree(check)
     truncated = host.agree(lambda: _truncated_prompts(config, tokenizer))
 

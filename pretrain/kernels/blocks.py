@@ -23,15 +23,17 @@ def chosen_blocks(q: Tensor, k: Tensor, first: Tensor | None, block: int, top_k:
     The queries are the last positions, and `first` [batch, queries] is where their documents start. Each
     takes its own block, then the earlier ones whose mean key has the largest product with it.
     """
-    (batch, queries, heads, size), (_, keys, key_heads, _) = q.shape, k.shape
-    wide, slots = torch.promote_types(q.dtype, torch.float32), keys // block
+    (batch, queries, heads, size) = q.shape
+    (_, keys, key_heads, _) = k.shape
+    wide = torch.promote_types(q.dtype, torch.float32)
+    slots = keys // block
     positions = torch.arange(keys, dtype=torch.int32, device=q.device)
     first = positions.new_zeros(batch, queries) if first is None else first.int().expand(batch, -1)
     # Of the keys before the queries, only those in the first query's document can be chosen.
     documents = torch.cat([first[:, :1].expand(-1, keys - queries), first], 1)
     block_starts = (positions - (positions - documents) % block).clamp(min=0)
-    own = block_starts[:, keys - queries :]
-    chosen = own[:, None, None].expand(-1, heads, 1, -1)
+    query_starts = block_starts[:, keys - queries :]
+    chosen = query_starts[:, None, None].expand(-1, heads, 1, -1)
     if not (choices := min(top_k, slots)):
         return chosen.contiguous()
 
@@ -43,11 +45,12 @@ def chosen_blocks(q: Tensor, k: Tensor, first: Tensor | None, block: int, top_k:
     parts = []
     for at in (slice(start, start + _QUERIES_AT_ONCE) for start in range(0, queries, _QUERIES_AT_ONCE)):
         reached = min(max((keys - queries + at.stop) // block, choices), slots)
-        some, known = q.detach()[:, at].transpose(1, 2).to(wide), starts[:, None, :reached]
+        some = q.detach()[:, at].transpose(1, 2).to(wide)
+        known = starts[:, None, :reached]
         scores = (some.reshape(batch, key_heads, -1, size) @ sums[..., :reached]).view(
             *some.shape[:3], reached
         )
-        earlier = (known >= first[:, at, None]) & (known < own[:, at, None])
+        earlier = (known >= first[:, at, None]) & (known < query_starts[:, at, None])
         best = scores.masked_fill_(~earlier[:, None], -math.inf).topk(choices, sorted=False).indices
         parts.append(known.where(earlier, keys)[:, None].expand_as(scores).gather(3, best))
     return torch.cat([chosen, torch.cat(parts, 2).mT], 2).contiguous()

@@ -32,12 +32,12 @@ def compare(name: str, kernel: Kernel, call: Call) -> str | None:
     # By identity, so that one tensor given twice stays one.
     doubled = {id(value): _in_float64(value) for value in tree_leaves(call)}
     wanted = _outcome(PLAIN[name], tree_map(lambda value: doubled[id(value)], call))
-    found = _outcome(kernel, call)
-    if wanted is None or found is None:
+    actual = _outcome(kernel, call)
+    if wanted is None or actual is None:
         return None
     slack, exact_in_fp32 = TOLERANCES[name]
-    coarse_inputs = any(x.dtype.itemsize == 2 for x in found) and not exact_in_fp32
-    for got, exact in zip(found, wanted, strict=True):
+    coarse_inputs = any(x.dtype.itemsize == 2 for x in actual) and not exact_in_fp32
+    for got, exact in zip(actual, wanted, strict=True):
         if got.shape != exact.shape:
             return f"shape {tuple(got.shape)} instead of {tuple(exact.shape)}"
         if not got.is_floating_point():
@@ -45,7 +45,8 @@ def compare(name: str, kernel: Kernel, call: Call) -> str | None:
                 return f"{int((got != exact).sum())} wrong integers among {got.numel()}"
             continue
         tolerance = slack * (2e-2 if coarse_inputs or got.dtype.itemsize == 2 else 2e-5)
-        got, exact = got.double(), exact.double()
+        got = got.double()
+        exact = exact.double()
         size = exact.nan_to_num(0, 0, 0).square().mean().sqrt().nan_to_num().item()
         if not torch.allclose(got, exact, rtol=tolerance, atol=tolerance * max(size, 0.1)):
             error = (got - exact)[got != exact].abs().max()
@@ -66,9 +67,9 @@ def disagreement(
     samples = [Samples(device, dtype)] if odd else []
     if device.type == "cuda":  # Triton compiles other code for aligned sizes
         samples.append(Samples(device, dtype, *ALIGNED))
-    calls = [call for each in samples for call in each.calls(name)]
+    calls = [call for sample in samples for call in sample.calls(name)]
     if all(flags_of(call) != flags for call in calls):
-        calls += [call for each in samples for call in each.calls_with_options(name)]
+        calls += [call for sample in samples for call in sample.calls_with_options(name)]
     alike = [call for call in calls if flags_of(call) == flags]
     faults = (compare(name, kernel, call) for call in alike or calls)
     return next(filter(None, faults), None)

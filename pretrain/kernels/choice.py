@@ -19,7 +19,7 @@ log = logging.getLogger("pretrain")  # not the console's, so that this package i
 
 Choice = Literal["auto", "reference"]
 # Modules with `load(device) -> {primitive: kernel}`, the preferred one first.
-BACKENDS = {"cpu": ["cpu"], "cuda": ["vendor", "triton.copy_engine", "triton"]}
+BACKENDS = {"cpu": ["cpu"], "cuda": ["vendor", "triton.tma", "triton"]}
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -68,7 +68,7 @@ def _offered(device: torch.device) -> dict[str, list[Kernel]]:
         except (ImportError, OSError) as error:
             log.warning(
                 "The %s kernels are not available: %s. Training goes on in plain torch, to the same result "
-                "but slower, without their matrix products, attention, and fused norms, loss and updates.",
+                "but slower, without their matmuls, attention, and fused norms, loss and updates.",
                 backend,
                 error,
             )
@@ -79,7 +79,10 @@ class Checker:
     """Judges kernels on one device. With a `folder`, a pass is remembered there as an empty file."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, odd: bool, folder: Path | None) -> None:
-        self._device, self._dtype, self._odd, self._folder = device, dtype, odd, folder
+        self._device = device
+        self._dtype = dtype
+        self._odd = odd
+        self._folder = folder
         self._passed: set[tuple[str, Kernel, str]] = set()
         self._failed: set[tuple[str, Kernel]] = set()
 

@@ -28,7 +28,7 @@ def device_name(device: torch.device) -> str:
 
 
 def measured_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The best rate of a square matrix product, by our kernel or by torch's, on this process's threads."""
+    """The best rate of a square matmul, by our kernel or by torch's, on this process's threads."""
     emulated = dtype == torch.bfloat16 and not has_fast_bf16(device)
     size = 4096 if device.type == "cuda" else 768
     a = (
@@ -40,17 +40,18 @@ def measured_flops(device: torch.device, dtype: torch.dtype) -> float:
     worked: list[float] = []  # the process's CPU seconds
     while len(times) < 4 or sum(times) < 0.2:
         synchronize(device)
-        start, started_work = time.perf_counter(), time.process_time()
+        start = time.perf_counter()
+        started_work = time.process_time()
         torch.mm(a, a) if len(times) % 2 else matmul(a, a, None, 1, 0)
         synchronize(device)
         times.append(time.perf_counter() - start)
         worked.append(time.process_time() - started_work)
     seconds = min(times)
     if device.type == "cpu":
-        # On a busy machine every product also waits for a core. Means, since that clock may be coarse.
+        # On a busy machine every matmul also waits for a core. Means, since that clock may be coarse.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        own = min(statistics.fmean(worked[::2]), statistics.fmean(worked[1::2]))
-        seconds = min(seconds, own / min(torch.get_num_threads(), cores) or seconds)
+        pure_work = min(statistics.fmean(worked[::2]), statistics.fmean(worked[1::2]))
+        seconds = min(seconds, pure_work / min(torch.get_num_threads(), cores) or seconds)
     return 2 * size**3 / seconds
 
 

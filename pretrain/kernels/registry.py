@@ -30,7 +30,9 @@ class Kernels:
         offered: Mapping[str, Sequence[Kernel]] | None = None,
         is_valid: Callable[[str, Kernel, Call], bool] = lambda name, kernel, call: True,
     ) -> None:
-        self.tuned, self.deterministic, self.offered = tuned, deterministic, offered or {}
+        self.tuned = tuned
+        self.deterministic = deterministic
+        self.offered = offered or {}
         self._device = device
         self._on_gpu = device is not None and device.type == "cuda"
         self._is_valid = is_valid
@@ -48,7 +50,8 @@ class Kernels:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Backward stays on this thread too: a GPU's own autograd thread would not see the choice."""
-        before, _thread.kernels = _thread.kernels, self
+        before = _thread.kernels
+        _thread.kernels = self
         try:
             with torch.autograd.set_multithreading_enabled(False):
                 yield
@@ -92,8 +95,10 @@ TOLERANCES: dict[str, tuple[float, bool]] = {}  # `slack` and `exact_in_fp32`
 _options_at: dict[str, int] = {}  # of the primitives that take a named tuple of options, its place
 _planning_kernels: set[Kernel] = set()
 _REAL = Tensor, nn.Parameter
-_is_compiling, _has_grad = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
-_modes, _is_profiled = torch._C._len_torch_dispatch_stack, torch.autograd._profiler_enabled
+_is_compiling = torch.compiler.is_dynamo_compiling
+_has_grad = torch.is_grad_enabled
+_modes = torch._C._len_torch_dispatch_stack
+_is_profiled = torch.autograd._profiler_enabled
 _library = torch.library.Library("pretrain", "DEF")
 
 
@@ -136,7 +141,9 @@ def _flat_prototype(plain: Kernel) -> tuple[Kernel, Callable[[Call], Call]]:
     """A function with the signature of `flat_arguments`, and the inverse of that."""
     signature = inspect.signature(plain)
     parameters = list(signature.parameters.values())
-    at = next((at for at, each in enumerate(parameters) if hasattr(each.annotation, "_fields")), None)
+    at = next(
+        (at for at, parameter in enumerate(parameters) if hasattr(parameter.annotation, "_fields")), None
+    )
     if at is None:
         return plain, lambda call: call
     _options_at[plain.__name__] = at

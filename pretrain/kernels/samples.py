@@ -30,7 +30,10 @@ class Samples:
     """
 
     def __init__(self, device: torch.device, dtype: torch.dtype, rows: int = 37, width: int = 83) -> None:
-        self.device, self.dtype, self.rows, self.width = device, dtype, rows, width
+        self.device = device
+        self.dtype = dtype
+        self.rows = rows
+        self.width = width
         self.aligned = width % 16 == 0
         self.generator = torch.Generator().manual_seed(0)
 

@@ -10,54 +10,57 @@ from pretrain.comm import environment
 from pretrain.config import Config
 from pretrain.console import log
 from pretrain.data import handover
-from pretrain.data.tokenizer import Tokenizer
+from pretrain.data.tokenizer.loading import Tokenizer
 from pretrain.errors import Failure, MachineFault, UserError
 from pretrain.files import refresh
+from pretrain.preflight.job import after_preflight, preflight
+from pretrain.preflight.resolve import Job
 from pretrain.run.directory import RunDirectory
 from pretrain.run.log_file import logging_to
-from pretrain.run.preflight import Job, after_preflight, preflight
 
 if TYPE_CHECKING:
-    from pretrain.comm.briefing import Briefing
+    from pretrain.comm.startup_channel import StartupChannel
 
 LEADER_FIRST_S = 3.0  # torchrun ends all ranks as soon as one exits, and only one of them speaks
 
 
 @contextmanager
 def checked_by_leader(config: Config, size: int) -> Iterator[Job]:
-    from pretrain.comm.briefing import Briefing  # imports torch
+    from pretrain.comm.startup_channel import StartupChannel  # imports torch
 
-    briefing = Briefing(config.guard.meeting_seconds)
+    channel = StartupChannel(config.guard.meeting_seconds)
     with ExitStack() as stack:
         if environment.launched_rank():
-            job = _follow(briefing, config)
+            job = _follow(channel, config)
             stack.enter_context(logging_to(RunDirectory(job.config.run.dir).log_file))
         else:
-            job = stack.enter_context(_lead(briefing, config, size))
+            job = stack.enter_context(_lead(channel, config, size))
         if not environment.serves_store():
-            del briefing  # and its socket
+            del channel  # and its socket
         yield job
 
 
 @contextmanager
-def _lead(briefing: "Briefing", config: Config, size: int) -> Iterator[Job]:
+def _lead(channel: "StartupChannel", config: Config, size: int) -> Iterator[Job]:
     def ask_for_help(resolved: Config, tokenizer: Tokenizer) -> None:
-        briefing.tell(tokenize=str(handover.offer_work(resolved, tokenizer)))
+        channel.send(tokenize=str(handover.offer_work(resolved, tokenizer)))
 
     with ExitStack() as stack:
         try:
             job = stack.enter_context(preflight(config, size, ask_for_help))
         except BaseException as error:
-            briefing.tell(refused=f"{error!s:.2000}", is_mistake=isinstance(error, UserError))
-            briefing.leave()
+            channel.send(refused=f"{error!s:.2000}", is_mistake=isinstance(error, UserError))
+            channel.leave()
             raise
-        briefing.tell(run=job.config.run.dir, stop_at=job.config.train.stop_at)
+        channel.send(run=job.config.run.dir, stop_at=job.config.train.stop_at)
         yield job
 
 
-def _follow(briefing: "Briefing", config: Config) -> Job:
-    rank, size = environment.launched_rank(), environment.launched_size()
-    log_file, limit = RunDirectory(config.run.dir).log_file, config.guard.start_seconds
+def _follow(channel: "StartupChannel", config: Config) -> Job:
+    rank = environment.launched_rank()
+    size = environment.launched_size()
+    log_file = RunDirectory(config.run.dir).log_file
+    limit = config.guard.start_seconds
     last_sign = time.time()
 
     def leader_works() -> bool:
@@ -68,26 +71,26 @@ def _follow(briefing: "Briefing", config: Config) -> Job:
                 last_sign = max(last_sign, log_file.stat().st_mtime)
         return time.time() - last_sign <= limit
 
-    while (word := briefing.hear(leader_works)) and "tokenize" in word:
+    while (message := channel.recv(leader_works)) and "tokenize" in message:
         with suppress(Failure, OSError):  # the leader reads every file too, and tells what is wrong
-            handover.share_work(Path(word["tokenize"]), rank, size)
+            handover.share_work(Path(message["tokenize"]), rank, size)
         last_sign = time.time()
-    if word is None:
-        message = (
+    if message is None:
+        frozen = (
             f"Rank 0 is frozen: its checks before the start showed no progress for {limit:g} seconds. "
             "If they really take that long, raise guard.start_timeout."
         )
         if rank > 1:
             time.sleep(LEADER_FIRST_S)
-        log.error("%s", message)
-        raise MachineFault(message)
-    if "refused" in word:
-        briefing.leave()
+        log.error("%s", frozen)
+        raise MachineFault(frozen)
+    if "refused" in message:
+        channel.leave()
         time.sleep(LEADER_FIRST_S if environment.ends_with_any_rank() else 0)
-        raise (UserError if word["is_mistake"] else Failure)(word["refused"])
+        raise (UserError if message["is_mistake"] else Failure)(message["refused"])
     try:
-        refresh(Path(word["run"]).parent, Path(word["run"]))
-        return after_preflight(RunDirectory(word["run"]), word["stop_at"])
+        refresh(Path(message["run"]).parent, Path(message["run"]))
+        return after_preflight(RunDirectory(message["run"]), message["stop_at"])
     except Failure as failure:  # the leader saw nothing wrong
         log.error("Rank %d on %s: %s", rank, environment.host_name(), failure)
         raise

@@ -105,9 +105,9 @@ def launch(
             with held_back():  # a signal then waits in each rank until that is ready for it
                 stack.enter_context(handled_by(pass_on))
                 for rank in map(str, range(size)):
-                    own = shared | {"RANK": rank, "LOCAL_RANK": rank}
+                    rank_env = shared | {"RANK": rank, "LOCAL_RANK": rank}
                     ranks.append(
-                        subprocess.Popen([sys.executable, "-P", "-m", "pretrain", *arguments], env=own)
+                        subprocess.Popen([sys.executable, "-P", "-m", "pretrain", *arguments], env=rank_env)
                     )
             _await(ranks, watch)
         except Failure:

@@ -14,7 +14,8 @@ class Silence:
     """Heartbeats change `ranks/`, and tokenizing logs a line each minute."""
 
     def __init__(self, directory: RunDirectory) -> None:
-        self._directory, self._limit = directory, GuardConfig().start_seconds
+        self._directory = directory
+        self._limit = GuardConfig().start_seconds
         self._times: list[int | None] = [None] * 3
         self._silent = self._unseen = 0.0
 
@@ -29,7 +30,8 @@ class Silence:
             with suppress(OSError, Failure):
                 self._limit = directory.config().guard.start_seconds
         self._silent = self._silent + self._unseen if times == self._times else 0
-        self._times, self._unseen = times, 0
+        self._times = times
+        self._unseen = 0
         if self._silent < self._limit:
             return None
         return (

@@ -21,8 +21,8 @@ from pretrain.planner.estimate import Estimate
 from pretrain.planner.hardware import this_machine
 from pretrain.plugins.loading import plugin_error
 from pretrain.plugins.trust import consent, trusting
+from pretrain.preflight.resolve import review
 from pretrain.run.directory import RunDirectory
-from pretrain.run.preflight import review
 from pretrain.run.signals import Signals, handled_by
 
 Chain = Sequence[Config]  # each job branches from the one before it
@@ -117,7 +117,10 @@ def _gpus() -> list[str]:
 
 
 def _side_by_side(chains: Sequence[Chain], size: int, slots: list[dict[str, str]]) -> list[str]:
-    waiting, signals, failures, is_refused = list(chains), Signals(), [], False
+    waiting = list(chains)
+    signals = Signals()
+    failures = []
+    is_refused = False
     running: dict[BaseProcess, tuple[str, dict[str, str]]] = {}
 
     def pass_on(number: int, _frame: object) -> None:
@@ -129,7 +132,8 @@ def _side_by_side(chains: Sequence[Chain], size: int, slots: list[dict[str, str]
     with handled_by(pass_on):
         while running or (waiting and not signals.stop and not is_refused):
             if slots and waiting and not signals.stop and not is_refused:
-                chain, slot = waiting.pop(0), slots.pop(0)
+                chain = waiting.pop(0)
+                slot = slots.pop(0)
                 folder = chain[-1].run.dir
                 log.info("Job %d of %d: %s", len(chains) - len(waiting), len(chains), folder)
                 process: BaseProcess = multiprocessing.get_context("spawn").Process(

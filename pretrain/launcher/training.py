@@ -14,18 +14,20 @@ from pretrain.errors import Failure, is_supervised
 from pretrain.launcher import local
 from pretrain.launcher.leader import checked_by_leader
 from pretrain.launcher.silence import Silence
+from pretrain.preflight.job import after_preflight, preflight
+from pretrain.preflight.layout import NEXT_LAYOUT, may_have_run_out
+from pretrain.preflight.resolve import Job
 from pretrain.run.directory import RunDirectory
-from pretrain.run.layout import NEXT_LAYOUT, may_have_run_out
 from pretrain.run.log_file import logging_to
 from pretrain.run.memory import memory_advice
-from pretrain.run.preflight import Job, after_preflight, preflight
 from pretrain.run.signals import Signals
 from pretrain.run.start import decide_start
 
 
 def as_own_rank(path: Path, stop_at: int | None = None) -> None:
     """A rank that `_launch` started. Its launcher has checked everything, and holds the directory."""
-    directory, signals = RunDirectory(path), Signals()
+    directory = RunDirectory(path)
+    signals = Signals()
     with signals.caught(), logging_to(directory.log_file):
         local.follow_launcher()
         load_unchanged(directory.config())
@@ -82,7 +84,8 @@ def _wants_another_layout(directory: RunDirectory, signals: Signals) -> bool:
 
 def _launch(job: Job, size: int, signals: Signals) -> None:
     """Start the ranks, and start them again after one has died or frozen."""
-    config, directory = job.config, RunDirectory(job.config.run.dir, job.claim)
+    config = job.config
+    directory = RunDirectory(job.config.run.dir, job.claim)
     arguments = ["train", "--resume", config.run.dir]
     arguments += [] if config.train.stop_at is None else [f"train.stop_at={config.train.stop_at}"]
     restart = 1
@@ -119,13 +122,17 @@ def _launch(job: Job, size: int, signals: Signals) -> None:
 
 
 def _report_death(directory: RunDirectory, death: Failure, advice: str, began: float) -> None:
-    message, fault, kind = str(death), "machine", "error"
+    message = str(death)
+    fault = "machine"
+    kind = "error"
     if "SIGKILL" in message and may_have_run_out(directory, began):
-        message, fault, kind = f"{death} Memory has likely run out. {NEXT_LAYOUT}", "memory", "memory"
+        message = f"{death} Memory has likely run out. {NEXT_LAYOUT}"
+        fault = "memory"
+        kind = "memory"
     elif "SIGKILL" in message:
         message = f"{death} If memory ran out: {advice}"
     log.error("%s", message)
     with directory.writing():
-        directory.mend()
+        directory.remove_partial_files()
         directory.add_event(kind, directory.status().step, message, began=began)
         directory.set_status(state="failed", fault=fault, error=message)

@@ -13,7 +13,8 @@ from pretrain.registry import resolve
 def activation(model: ModelConfig) -> tuple[tuple[str, ...], Callable[[Tensor], Tensor]]:
     """The matrices that lead into the activation, and the function from their joined output to the hidden."""
     spec = activation_of(model)
-    function, matrices = resolve(spec.function), ("gate", "up") if spec.gated else ("up",)
+    function = resolve(spec.function)
+    matrices = ("gate", "up") if spec.gated else ("up",)
 
     def on_joined(joined: Tensor) -> Tensor:
         parts = joined.tensor_split(len(matrices), -1)

@@ -42,7 +42,8 @@ class Attention(nn.Module):
 
     def build_inputs(self, parts: Parts) -> None:
         """What `project` needs."""
-        self.qkv, self.qk_norm = parts.linear("query", "key", "value"), parts.config.model.qk_norm
+        self.qkv = parts.linear("query", "key", "value")
+        self.qk_norm = parts.config.model.qk_norm
         if self.qk_norm:
             self.query_norm, self.key_norm = parts.norm("query_norm"), parts.norm("key_norm")
         self.key_heads, self.key_head_of = len(parts["key"]) // self.head_size, _key_heads_in_use(parts)
@@ -71,27 +72,32 @@ class Attention(nn.Module):
         return out if self.output_gate is None else kernels.sigmoid_gate(out, self.output_gate(x))
 
     def project(self, x: Tensor, inputs: Inputs) -> Heads:
-        qkv, shape = self.qkv(x), (*inputs.tokens.shape, self.heads, self.head_size)
+        qkv = self.qkv(x)
+        shape = (*inputs.tokens.shape, self.heads, self.head_size)
         cos, sin = self._angles(inputs)
         if self.qk_norm == "across_heads":
             q, k, v = qkv.split([heads * self.head_size for heads in (self.heads, *[self.key_heads] * 2)], -1)
-            q, k = self._across_heads(q, self.query_norm), self._across_heads(k, self.key_norm)
+            q = self._across_heads(q, self.query_norm)
+            k = self._across_heads(k, self.key_norm)
             v = v.contiguous()  # as a view, it would keep all of qkv alive until backward
-            q, k, v = (each.view(*shape[:2], -1, self.head_size) for each in (q, k, v))
-            q, k = (kernels.norm_rope(each, None, self.eps, cos, sin) for each in (q, k))
+            q, k, v = (x.view(*shape[:2], -1, self.head_size) for x in (q, k, v))
+            q, k = (kernels.norm_rope(x, None, self.eps, cos, sin) for x in (q, k))
         else:
             gains = (self.query_norm.gain(), self.key_norm.gain()) if self.qk_norm else (None, None)
             q, k, v = kernels.split_heads(qkv, shape, self.key_heads, gains, self.eps, cos, sin)  # type: ignore[arg-type]
         if self.key_head_of:
-            k, v = (torch.stack([each[:, :, head] for head in self.key_head_of], dim=2) for each in (k, v))
+            k, v = (torch.stack([x[:, :, head] for head in self.key_head_of], dim=2) for x in (k, v))
         return q, k, v
 
     def _across_heads(self, x: Tensor, norm: Norm) -> Tensor:
         """Every head lies on equally many ranks, so the mean square is the mean of theirs."""
-        x, ranks = x.contiguous(), self.tp.group.size
+        x = x.contiguous()
+        ranks = self.tp.group.size
         if ranks == 1:
             return norm(x)
-        return kernels.split_rms_norm(x, norm.gain(), norm.eps, lambda own: self.tp.summed(own) / ranks)
+        return kernels.split_rms_norm(
+            x, norm.gain(), norm.eps, lambda local: self.tp.all_reduce(local) / ranks
+        )
 
     def _angles(self, inputs: Inputs) -> tuple[Tensor | None, Tensor | None]:
         if not self.rotates:
@@ -110,7 +116,8 @@ class LatentAttention(Attention):
     """Each rank makes the latents of its own tokens, and its own heads from those of all."""
 
     def build_inputs(self, parts: Parts) -> None:
-        model, mla = parts.config.model, parts.config.model.mla
+        model = parts.config.model
+        mla = parts.config.model.mla
         self.query: nn.Module = parts.linear("query")
         if mla.query_rank:
             norm = parts.norm("query_norm", mla.norm_eps)
@@ -123,20 +130,26 @@ class LatentAttention(Attention):
         )
 
     def project(self, x: Tensor, inputs: Inputs) -> Heads:
-        shape, (cos, sin) = (*inputs.tokens.shape, self.heads, -1), self._angles(inputs)
+        shape = (*inputs.tokens.shape, self.heads, -1)
+        (cos, sin) = self._angles(inputs)
         q = kernels.norm_rope(self.query(x).view(shape), None, self.eps, cos, sin)
-        latent, shared = (each.contiguous() for each in self.kv_down(x).split(self.down_sizes, -1))
-        plain, v = (each.view(shape) for each in self.kv(self.kv_norm(latent)).split(self.up_sizes, -1))
-        shared = kernels.norm_rope(self.tp.gather(shared).view(*shape[:2], 1, -1), None, self.eps, cos, sin)
+        latent, shared = (part.contiguous() for part in self.kv_down(x).split(self.down_sizes, -1))
+        plain, v = (part.view(shape) for part in self.kv(self.kv_norm(latent)).split(self.up_sizes, -1))
+        shared = kernels.norm_rope(
+            self.tp.all_gather_seq(shared).view(*shape[:2], 1, -1), None, self.eps, cos, sin
+        )
         return q, torch.cat([shared.expand(shape), plain], -1), v.contiguous()
 
 
 def _key_heads_in_use(parts: Parts) -> list[int] | None:
     """Where `tp` cuts through groups of heads: for each of this rank's query heads, the key head it reads."""
     model = parts.config.model
-    size, group = model.head_size, model.heads // model.key_heads
-    queries, keys = len(parts["query"]) // size, len(parts["key"]) // size
+    size = model.head_size
+    group = model.heads // model.key_heads
+    queries = len(parts["query"]) // size
+    keys = len(parts["key"]) // size
     if keys == 1 or queries == keys * group:
         return None
-    first_query, first_key = parts.first_row("query") // size, parts.first_row("key") // size
+    first_query = parts.first_row("query") // size
+    first_key = parts.first_row("key") // size
     return [(first_query + head) // group - first_key for head in range(queries)]

@@ -14,8 +14,10 @@ class Block(nn.Module):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        spec, recompute = parts.spec, parts.config.train.recompute
-        placement, self.parallel = parts.config.model.norm_placement, parts.config.model.parallel_block
+        spec = parts.spec
+        recompute = parts.config.train.recompute
+        placement = parts.config.model.norm_placement
+        self.parallel = parts.config.model.parallel_block
         self.attention_norm, self.mlp_norm = (
             values if placement == "post" else parts.norm(name) for name in ("attention_norm", "mlp_norm")
         )
@@ -23,9 +25,11 @@ class Block(nn.Module):
             values if placement == "pre" else parts.norm(name)
             for name in ("attention_post_norm", "mlp_post_norm")
         )
-        self.attention, self.mlp = parts.layer(spec.attention), parts.layer(spec.feed_forward)
+        self.attention = parts.layer(spec.attention)
+        self.mlp = parts.layer(spec.feed_forward)
         self.mlp = Recomputed(self.mlp) if recompute == "selective" else self.mlp
-        self.recomputes, self.dropout_rate = recompute == "full", parts.config.model.dropout
+        self.recomputes = recompute == "full"
+        self.dropout_rate = parts.config.model.dropout
         self.branch_scale = parts.config.model.branch_scale
         # A tensor, so that one compiled graph serves every layer.
         self.dropout_sites = dropout_sites(spec.layer, spec.branches, next(self.parameters()).device)
@@ -41,7 +45,7 @@ class Block(nn.Module):
         dropouts: list[kernels.Dropout | None] = [None] * self.dropout_sites.shape[0]
         if inputs.dropout_keys is not None:
             keys = inputs.dropout_keys ^ self.dropout_sites[:, None]
-            dropouts = [kernels.Dropout(self.dropout_rate, own) for own in keys.unbind()]
+            dropouts = [kernels.Dropout(self.dropout_rate, key) for key in keys.unbind()]
         return self.branches(Residual(x, dropouts, None, self.branch_scale), inputs).tensor()
 
 

@@ -50,7 +50,7 @@ class KeyValueCache:
         self._prompts = {new: self._prompts[old] for new, old in enumerate(rows) if old in self._prompts}
         self._states = {new: self._states[old] for new, old in enumerate(rows) if old in self._states}
         for stored in self._layers.values():
-            stored[:] = [each[rows] for each in stored]
+            stored[:] = [tensor[rows] for tensor in stored]
 
     @contextmanager
     def adding(self, tokens: Tensor) -> Iterator[tuple[Tensor, list[Span]]]:
@@ -65,22 +65,25 @@ class KeyValueCache:
         spans += [Span(range(sizes[row]), spans[row].length) for row in self._prompts]
         yield torch.cat([tokens.flatten(), *map(tokens.new_tensor, self._prompts.values())])[None], spans
         self.length += self._new
-        self._sizes, self._prompts = {row: size + self._new for row, size in enumerate(sizes)}, {}
+        self._sizes = {row: size + self._new for row, size in enumerate(sizes)}
+        self._prompts = {}
 
     def attend(
         self, layer: object, q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, kernel: Kernel
     ) -> Tensor:
         """Attention for a pass's [1, tokens, heads, size]. `first` counts from each token's row's start."""
-        rows, longest = len(self._sizes), max(self._sizes.values())
+        rows = len(self._sizes)
+        longest = max(self._sizes.values())
         cuts = [rows * self._new, *map(len, self._prompts.values())]
-        (q, k, v), *prompts = zip(*(each.split(cuts, 1) for each in (q, k, v)), strict=True)
+        (q, k, v), *prompts = zip(*(x.split(cuts, 1) for x in (q, k, v)), strict=True)
         first, *firsts = [None] * len(cuts) if first is None else first.split(cuts, 1)
-        q, k, v = (each[0].unflatten(0, (rows, -1)) for each in (q, k, v))
-        k, v = (each[:, self.length - longest :] for each in self.extend(layer, k, v))
+        q, k, v = (x[0].unflatten(0, (rows, -1)) for x in (q, k, v))
+        k, v = (tensor[:, self.length - longest :] for tensor in self.extend(layer, k, v))
         outputs = []
         for row, (queries, keys, values), own_first in zip(self._prompts, prompts, firsts, strict=True):
             columns = slice(longest - self._sizes[row], longest)
-            k[row, columns], v[row, columns] = keys[0], values[0]
+            k[row, columns] = keys[0]
+            v[row, columns] = values[0]
             outputs.append(kernel(queries, keys, values, own_first))
         first = None if first is None else first.view(rows, -1)
         if self._padding is not None:
@@ -107,18 +110,19 @@ class KeyValueCache:
         stored = self._layers.get(layer)
         if stored is None or stored[0].shape[1] < end:
             # Zeros, since a hidden column is still multiplied, by 0.
-            larger = [each.new_zeros(len(each), 2 * end, *each.shape[2:]) for each in (k, v)]
+            larger = [x.new_zeros(len(x), 2 * end, *x.shape[2:]) for x in (k, v)]
             for new, old in zip(larger, stored or (), strict=False):
                 new[:, : self.length] = old[:, : self.length]
             stored = self._layers[layer] = larger
         keys, values = stored
-        keys[:, self.length : end], values[:, self.length : end] = k, v
+        keys[:, self.length : end] = k
+        values[:, self.length : end] = v
         return keys[:, :end], values[:, :end]
 
     def _end_at(self, column: int) -> None:
         """Shift the rows, to make room for a long prompt or to free what no row uses."""
         for stored in self._layers.values():
             stored[:] = [
-                F.pad(each[:, : self.length], (0, 0, 0, 0, column - self.length, 0)) for each in stored
+                F.pad(tensor[:, : self.length], (0, 0, 0, 0, column - self.length, 0)) for tensor in stored
             ]
         self.length = column

@@ -29,7 +29,7 @@ class Embedding(nn.Module):
     def look_up(self, inputs: Inputs) -> Tensor:
         """[tokens, dim]. Each tensor rank has some of the rows, and gives zeros for the other ids."""
         ids = inputs.tokens.flatten()
-        hidden = self.tp.reduce(kernels.embedding(ids - self.first_id, self.weight))
+        hidden = self.tp.reduce_scatter_seq(kernels.embedding(ids - self.first_id, self.weight))
         if self.scale:
             hidden = hidden * self.scale
         if self.positions is None:
@@ -59,7 +59,7 @@ class Head(nn.Module):
 
     def score(self, x: Tensor, inputs: Inputs) -> None:
         """Nothing follows it: its loss, and each token's score, go to the extras."""
-        hidden = self.tp.gather(self._normed(x))
+        hidden = self.tp.all_gather_seq(self._normed(x))
         targets = inputs.targets.flatten()
         result = kernels.head_loss(
             hidden, self.weight, targets, inputs.token_weight, self.loss, self.shard, unscaled=True
@@ -72,5 +72,5 @@ class Head(nn.Module):
         return kernels.soft_cap(kernels.linear(hidden, self.weight), self.softcap)
 
     def _normed(self, x: Tensor) -> Tensor:
-        hidden = self.norm(x)
+        hidden = self.norm(x.contiguous())
         return hidden if self.scale == 1 else hidden * self.scale

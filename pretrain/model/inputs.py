@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
 
     tokens: Tensor  # [rows, positions]
     targets: Tensor  # [rows, positions]; -1 is not scored
-    real: Tensor  # [rows, positions] bool; false for filler
+    padding_mask: Tensor  # [rows, positions] bool; true for tokens, false for padding
     positions: Tensor  # [positions] int32, in the whole sequence
     cos: Tensor  # [positions, rotary features / 2]
     sin: Tensor

@@ -15,7 +15,8 @@ class FeedForward(nn.Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
         matrices, self.activation = activation(parts.config.model)
-        self.gate_up, self.down = parts.linear(*matrices), parts.linear("down")
+        self.gate_up = parts.linear(*matrices)
+        self.down = parts.linear("down")
         if self.gate_up.fp8 and self.down.fp8 and self.activation is kernels.joined_swiglu:
             self.activation = functools.partial(swiglu_between, self.gate_up.fp8, self.down.fp8)
 

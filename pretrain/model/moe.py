@@ -13,10 +13,15 @@ from pretrain.model.router import Router, Routing
 class MixtureOfExperts(nn.Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        self.moe, self.tp, self.ep = parts.config.model.moe, parts.axes.tp, parts.axes.ep
+        self.moe = parts.config.model.moe
+        self.tp = parts.axes.tp
+        self.ep = parts.axes.ep
         matrices, self.activation = activation(parts.config.model)
-        self.router, self.prefix = Router(parts), parts.prefix
-        self.seats: Tensor | None = None  # each expert's place in the stacks: see engine/placement.py
+        self.router = Router(parts)
+        self.prefix = parts.prefix
+        self.logical_to_physical: Tensor | None = (
+            None  # each expert's place in the stacks: see engine/placement.py
+        )
         self.gate_up = parts.linear(*(f"experts.{name}" for name in matrices))
         self.down = parts.linear("experts.down")
         if self.moe.shared_experts:
@@ -24,7 +29,7 @@ class MixtureOfExperts(nn.Module):
             self.shared_down = parts.linear("shared.down")
 
     def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
-        x = self.tp.gather(x)
+        x = self.tp.all_gather_seq(x)
         routing = self.router(x, inputs)
         slots, counts, rows = self._sort_by_expert(routing)
         sorted_x = kernels.permute(x, slots, rows)
@@ -32,17 +37,20 @@ class MixtureOfExperts(nn.Module):
         mixed = kernels.combine(results, slots, routing.gates)
         inputs.extras.add_loss(routing.aux_loss)
         inputs.extras.statistics["moe"] = routing.statistics
-        return self.tp.reduce(mixed if shared is None else mixed + shared)
+        return self.tp.reduce_scatter_seq(mixed if shared is None else mixed + shared)
 
     def _sort_by_expert(self, routing: Routing) -> tuple[Tensor, Tensor, int]:
         """Each choice's row among the sorted ones (-1 if dropped), each expert's rows, and their total."""
         dropped = self.moe.experts  # sorts after every expert
-        experts = routing.experts if self.seats is None else self.seats[routing.experts]
+        experts = (
+            routing.experts if self.logical_to_physical is None else self.logical_to_physical[routing.experts]
+        )
         experts = experts if routing.kept is None else experts.where(routing.kept, dropped)
         choices = experts.flatten()
         ordered, order = choices.sort(stable=True)
         edges = torch.searchsorted(ordered, torch.arange(dropped + 1, device=order.device))
-        counts, slots = edges.diff(), torch.empty_like(order)
+        counts = edges.diff()
+        slots = torch.empty_like(order)
         slots = slots.scatter_(0, order, torch.arange(len(order), device=order.device)).view_as(experts)
         if routing.kept is None:
             return slots, counts, slots.numel()

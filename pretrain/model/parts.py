@@ -31,7 +31,7 @@ class Parts:
     boxes: dict[str, Box]  # the part of each weight that this rank computes with
     specs: dict[str, TensorSpec]
     joined: dict[tuple[str, ...], nn.Parameter] = field(default_factory=dict)  # views of several weights
-    fp8: Callable[[tuple[str, ...]], Fp8Linear | None] = lambda names: None  # by a product's matrices
+    fp8: Callable[[tuple[str, ...]], Fp8Linear | None] = lambda names: None  # by a matmul's matrices
     spec: Any = None  # the description of the layer that is being built
     prefix: str = ""
 
@@ -46,20 +46,25 @@ class Parts:
         return self.weights.get(self.prefix + name)
 
     def linear(self, *names: str) -> Projection:
-        """One product with these matrices and their `NAME_bias`, split over the ranks as their axes say."""
-        weights, biases = [self[name] for name in names], [self.get(f"{name}_bias") for name in names]
+        """One matmul with these matrices and their `NAME_bias`, split over the ranks as their axes say."""
+        weights = [self[name] for name in names]
+        biases = [self.get(f"{name}_bias") for name in names]
         full = [self.prefix + name for name in names]
         projection = Projection(
             [self.specs[name] for name in full], weights, biases, self.axes.tp, self.fp8(tuple(full))
         )
-        whole, bias = self.joined.get(tuple(full)), self.joined.get(tuple(f"{name}_bias" for name in full))
+        whole = self.joined.get(tuple(full))
+        bias = self.joined.get(tuple(f"{name}_bias" for name in full))
         if whole is not None and (bias is not None or not projection.biases):
-            projection.weights, projection.biases = (whole,), () if bias is None else (bias,)
+            projection.weights = (whole,)
+            projection.biases = () if bias is None else (bias,)
         return projection
 
     def norm(self, name: str, eps: float | None = None) -> Norm:
         """RMSNorm, or LayerNorm if there is a `NAME_bias`."""
-        weight, bias, eps = self[name], self.get(f"{name}_bias"), eps or self.config.model.norm_eps
+        weight = self[name]
+        bias = self.get(f"{name}_bias")
+        eps = eps or self.config.model.norm_eps
         return Norm(weight, bias, eps, self.specs[self.prefix + name].zero_centered)
 
     def layer(self, spec: LayerSpec) -> nn.Module:

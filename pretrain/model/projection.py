@@ -29,15 +29,17 @@ class Projection(nn.Module):
         fp8: Fp8Linear | None,
     ) -> None:
         super().__init__()
-        self.tp, self.weights = tp, tuple(weights)  # or, where they lie end to end, one view of them all
-        self.names, self.fp8 = tuple(spec.name for spec in specs), fp8
+        self.tp = tp
+        self.weights = tuple(weights)  # or, where they lie end to end, one view of them all
+        self.names = tuple(spec.name for spec in specs)
+        self.fp8 = fp8
         self.biases = tuple(bias for bias in biases if bias is not None)
         splits = {tuple(SPLIT_BY.get(axis) == "tp" for axis in spec.axes[-2:]) for spec in specs}
         self.splits_outputs, self.splits_inputs = min(splits)
         alone = len(weights) == 1 and not self.splits_outputs
         if len(splits) > 1 or len(self.biases) not in (0, len(weights)) or (self.splits_inputs and not alone):
             raise UserError(
-                f"{' and '.join(spec.name for spec in specs)} cannot be one product. Its matrices must be "
+                f"{' and '.join(spec.name for spec in specs)} cannot be one matmul. Its matrices must be "
                 "split alike, and all or none have a bias. One with split inputs stands alone."
             )
         for spec, weight, bias in zip(specs, weights, biases, strict=True):

@@ -18,7 +18,7 @@ def hashed_key(*names: object, bits: int = 128) -> int:
 
 
 def initial_values(
-    spec: TensorSpec, box: Box, seed: int, std: float, each: Callable[..., Iterable[None]] = map
+    spec: TensorSpec, box: Box, seed: int, std: float, iterate: Callable[..., Iterable[None]] = map
 ) -> np.ndarray:
     """Each tile of rows has a Philox stream of its own, so a rank draws only the tiles that it holds.
 
@@ -27,20 +27,23 @@ def initial_values(
     if spec.is_vector or not std:
         usual = spec.kind == "norm" and not spec.zero_centered
         return np.full(box.shape, usual if spec.initial is None else spec.initial, np.float32)
-    key, width = hashed_key(seed, spec.name), spec.shape[-1]
-    (top, left), (bottom, right) = box.start[-2:], box.stop[-2:]
+    key = hashed_key(seed, spec.name)
+    width = spec.shape[-1]
+    (top, left) = box.start[-2:]
+    (bottom, right) = box.stop[-2:]
     experts = range(box.start[0], box.stop[0]) if len(spec.shape) == 3 else range(1)
     values = np.empty((len(experts), bottom - top, right - left), np.float32)
 
     def draw(place: tuple[int, int]) -> None:
         expert, tile_top = place
         stream = np.random.Generator(np.random.Philox(key=key, counter=[0, 0, tile_top, expert]))
-        start, stop = max(top, tile_top), min(bottom, tile_top + TILE_ROWS)
+        start = max(top, tile_top)
+        stop = min(bottom, tile_top + TILE_ROWS)
         tile = stream.standard_normal((stop - tile_top, width), np.float32)
-        own = values[expert - experts.start, start - top : stop - top]
-        np.multiply(tile[start - tile_top :, left:right], np.float32(std), out=own)
+        local = values[expert - experts.start, start - top : stop - top]
+        np.multiply(tile[start - tile_top :, left:right], np.float32(std), out=local)
 
-    list(each(draw, itertools.product(experts, range(top - top % TILE_ROWS, bottom, TILE_ROWS))))
+    list(iterate(draw, itertools.product(experts, range(top - top % TILE_ROWS, bottom, TILE_ROWS))))
     return values.reshape(box.shape)
 
 

@@ -19,7 +19,10 @@ class Residual:
         branch: Tensor | None = None,
         scale: float = 1.0,
     ) -> None:
-        self._x, self._dropouts, self._branch, self._scale = x, dropouts, branch, scale
+        self._x = x
+        self._dropouts = dropouts
+        self._branch = branch
+        self._scale = scale
 
     def __add__(self, branch: Tensor) -> "Residual":
         x = self.tensor()
@@ -42,7 +45,8 @@ class Residual:
         return self._x
 
     def normed(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> Tensor:
-        x, branch = self._x, self._branch
+        x = self._x
+        branch = self._branch
         if branch is None:
             if bias is None:
                 self._x, normed = kernels.fork_rms_norm(x, weight, eps)
@@ -57,7 +61,9 @@ class Residual:
         return normed
 
     def _settle(self, total: Tensor) -> None:
-        self._x, self._dropouts, self._branch = total, self._dropouts[1:], None
+        self._x = total
+        self._dropouts = self._dropouts[1:]
+        self._branch = None
 
 
 def values(x: Tensor | Residual) -> Tensor:
@@ -72,7 +78,10 @@ class Norm(nn.Module):
         self, weight: nn.Parameter, bias: nn.Parameter | None, eps: float, zero_centered: bool
     ) -> None:
         super().__init__()
-        self.weight, self.bias, self.eps, self.zero_centered = weight, bias, eps, zero_centered
+        self.weight = weight
+        self.bias = bias
+        self.eps = eps
+        self.zero_centered = zero_centered
 
     def gain(self) -> Tensor:
         return 1 + self.weight if self.zero_centered else self.weight

@@ -36,8 +36,8 @@ def rotation(model: ModelConfig, positions: np.ndarray, length: int | None = Non
 def changes_with_length(model: ModelConfig, before: int, after: int) -> bool:
     """Whether earlier positions' angles change as a sequence grows, so that cached keys no longer hold."""
     return any(
-        each and each.rope_type == "longrope" and _is_long(each, before) != _is_long(each, after)
-        for each in (model.rope_scaling, model.local_rope_scaling)
+        scaling and scaling.rope_type == "longrope" and _is_long(scaling, before) != _is_long(scaling, after)
+        for scaling in (model.rope_scaling, model.local_rope_scaling)
     )
 
 
@@ -51,7 +51,8 @@ def _scaled(
     """What multiplies the frequencies, and what multiplies the cosines and sines."""
     if scaling.rope_type == "linear":
         return 1 / scaling.factor, 1.0
-    context, pairs = scaling.original_max_position_embeddings, len(frequencies)
+    context = scaling.original_max_position_embeddings
+    pairs = len(frequencies)
     assert context
     if scaling.rope_type == "longrope":
         factors = scaling.long_factor if _is_long(scaling, length) else scaling.short_factor
@@ -59,7 +60,8 @@ def _scaled(
             1 + math.log(scaling.factor, context)
         )
     if scaling.rope_type == "llama3":
-        turns, magnitude = frequencies * context / (2 * math.pi), 1.0
+        turns = frequencies * context / (2 * math.pi)
+        magnitude = 1.0
         stretched = (scaling.high_freq_factor - turns) / (scaling.high_freq_factor - scaling.low_freq_factor)
     else:
         low, high = (
@@ -67,8 +69,10 @@ def _scaled(
             for turns in (scaling.beta_fast, scaling.beta_slow)
         )
         if scaling.truncate:
-            low, high = math.floor(low), math.ceil(high)
-        low, high = max(low, 0), min(high, 2 * pairs - 1)
+            low = math.floor(low)
+            high = math.ceil(high)
+        low = max(low, 0)
+        high = min(high, 2 * pairs - 1)
         stretched = (np.arange(pairs) - low) / max(high - low, 1e-3)
         magnitude = scaling.magnitude()
         if scaling.mscale and scaling.mscale_all_dim:

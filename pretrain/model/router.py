@@ -27,15 +27,19 @@ class Router(nn.Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
         model = parts.config.model
-        self.moe, self.cp, self.seq_len = model.moe, parts.axes.cp, parts.config.data.seq_len
-        self.weight, self.bias = parts["router"], parts.get("balance")
+        self.moe = model.moe
+        self.cp = parts.axes.cp
+        self.seq_len = parts.config.data.seq_len
+        self.weight = parts["router"]
+        self.bias = parts.get("balance")
         self.logit_bias = parts.get("router_bias")
         # Every tp rank routes the same tokens, so each takes its part of the layer's share of the losses.
         self.share = 1 / (len(model.sparse_layers) * parts.axes.tp.group.size)
         self.counts_load = parts.axes.tp.group.rank == 0  # a share of a count would not be a whole number
 
     def forward(self, x: Tensor, inputs: Inputs) -> Routing:
-        limit, tensors = inputs.routing, (self.weight, self.logit_bias, self.bias)
+        limit = inputs.routing
+        tensors = (self.weight, self.logit_bias, self.bias)
         top_k = limit.top_k if limit else self.moe.top_k
         if not (limit and limit.experts):
             return self._route(x, inputs, top_k, *tensors)
@@ -56,7 +60,8 @@ class Router(nn.Module):
         logit_bias: Tensor | None,
         bias: Tensor | None,
     ) -> Routing:
-        moe, real = self.moe, inputs.real.unsqueeze(-1)
+        moe = self.moe
+        padding_mask = inputs.padding_mask.unsqueeze(-1)
         logits = kernels.linear(x.to(weight.dtype), weight, logit_bias).view(*inputs.tokens.shape, -1)
         softmax = moe.score == "softmax"
         scores = logits.softmax(-1) if softmax else logits.sigmoid()
@@ -70,19 +75,19 @@ class Router(nn.Module):
         else:
             gates = _normalized(scores.gather(-1, experts))
         gates = gates if moe.gate_scale == 1 else gates * moe.gate_scale
-        probabilities = (scores if softmax else _normalized(scores)) * real
-        chosen = real.new_zeros(logits.shape).scatter_(-1, experts, real.expand_as(experts))
+        probabilities = (scores if softmax else _normalized(scores)) * padding_mask
+        chosen = padding_mask.new_zeros(logits.shape).scatter_(-1, experts, padding_mask.expand_as(experts))
         by_row = chosen.sum(1, dtype=logits.dtype)  # [rows, experts]
         load = by_row.sum(0)
 
-        aux_loss = self._losses(logits, probabilities, self.cp.summed(by_row), inputs, top_k)
+        aux_loss = self._losses(logits, probabilities, self.cp.all_reduce_no_grad_(by_row), inputs, top_k)
         if bias is not None and self.counts_load:  # makes the bias's gradient each expert's excess load
             aux_loss = aux_loss + (bias * (load * len(load) - load.sum())).sum()
         kept = self._within_capacity(chosen, experts, inputs)
-        dropped = load.new_zeros(1) if kept is None else (~kept & real).sum().view(1)
+        dropped = load.new_zeros(1) if kept is None else (~kept & padding_mask).sum().view(1)
         entropy = torch.special.entr(probabilities.detach()).sum().view(1)
-        statistics = torch.cat([load, entropy, dropped, real.sum(dtype=load.dtype).view(1)])
-        kept = None if kept is None else (kept & real).flatten(0, 1)
+        statistics = torch.cat([load, entropy, dropped, padding_mask.sum(dtype=load.dtype).view(1)])
+        kept = None if kept is None else (kept & padding_mask).flatten(0, 1)
         return Routing(experts.flatten(0, 1), gates.flatten(0, 1), kept, aux_loss, statistics)
 
     def _in_best_groups(self, scores: Tensor) -> Tensor:
@@ -112,12 +117,12 @@ class Router(nn.Module):
 
         `counts` [rows, experts] covers whole sequences. Constants are gathered first, to keep backward short.
         """
-        choices = counts.sum(-1, keepdim=True).clamp_(min=top_k)  # top_k × the length; a filler row's is 0
+        choices = counts.sum(-1, keepdim=True).clamp_(min=top_k)  # top_k × the length; a padding row's is 0
         weight = inputs.sequence_weight / choices
         factor = self.moe.balance_loss * self.share * logits.shape[-1] * top_k**2
         loss = (probabilities * (counts * factor * weight / choices).unsqueeze(1)).sum()
         if self.moe.router_z_loss:
-            by_token = weight * (self.moe.router_z_loss * self.share * top_k) * inputs.real
+            by_token = weight * (self.moe.router_z_loss * self.share * top_k) * inputs.padding_mask
             loss = loss + (logits.logsumexp(-1).square() * by_token).sum()
         return loss
 

@@ -40,7 +40,8 @@ def _compile(block: nn.Module) -> None:
     sparse = [layer for layer in block.modules() if isinstance(layer, MixtureOfExperts)]
     for layer in sparse:  # its shapes depend on the routing
         layer.forward = torch.compiler.disable(layer.forward)  # type: ignore[method-assign]
-    plain, weights = block.forward, list(block.parameters())
+    plain = block.forward
+    weights = list(block.parameters())
 
     def pure(x: Tensor, inputs: Inputs) -> Outputs:
         return with_own_extras(plain, x, inputs)

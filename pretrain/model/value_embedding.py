@@ -13,8 +13,10 @@ WIDEST_GATE = 3.0
 class ValueEmbedding(nn.Module):
     def __init__(self, parts: Parts, heads_in_use: list[int] | None) -> None:
         super().__init__()
-        self.table, self.gate = parts["value_embedding"], parts.linear("value_gate")
-        self.features, self.heads_in_use = parts["value_gate"].shape[1], heads_in_use
+        self.table = parts["value_embedding"]
+        self.gate = parts.linear("value_gate")
+        self.features = parts["value_gate"].shape[1]
+        self.heads_in_use = heads_in_use
 
     def forward(self, v: Tensor, x: Tensor, inputs: Inputs) -> Tensor:
         """v is [rows, positions, heads, size], and x the attention's input."""

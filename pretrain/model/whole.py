@@ -29,7 +29,8 @@ class LanguageModel(nn.Module):
     def __init__(self, config: Config, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.config = config = config.replace({"train.compile": False, "log": {}, "optim": {}})
-        specs, weights = model_specs(config.model), {}
+        specs = model_specs(config.model)
+        weights = {}
         for name, spec in specs.items():
             own_dtype = torch.promote_types(dtype, torch.float32) if spec.full_precision else dtype
             weights[name] = nn.Parameter(torch.empty(spec.shape, dtype=own_dtype), spec.kind != "balance")
@@ -46,14 +47,16 @@ class LanguageModel(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         *layers, head = self._units
-        table, vocabulary = next(self.parameters()), self.config.model.vocabulary
+        table = next(self.parameters())
+        vocabulary = self.config.model.vocabulary
         if ids.dim() != 2 or ids.is_floating_point() or not ids.numel():
             raise ValueError(
                 f"ids must be integers of shape [rows, tokens], not {ids.dtype} {list(ids.shape)}."
             )
         if ids.min() < 0 or ids.max() >= vocabulary:
             raise ValueError(f"ids must lie from 0 to {vocabulary - 1}.")
-        x, inputs = None, plain_inputs(self.config.model, ids.long(), table.dtype)
+        x = None
+        inputs = plain_inputs(self.config.model, ids.long(), table.dtype)
         chosen = kernels.choose(self.config.train.kernels, ids.device, table.dtype, False)
         with chosen.for_varying_shapes.in_use():
             for layer in layers:
@@ -75,7 +78,7 @@ def plain_inputs(model: ModelConfig, ids: Tensor, dtype: torch.dtype, spans: Seq
     return Inputs(
         tokens=ids,
         targets=torch.full_like(ids, -1),
-        real=torch.ones_like(ids, dtype=torch.bool),
+        padding_mask=torch.ones_like(ids, dtype=torch.bool),
         positions=kernels.to_device(positions, ids.device, torch.int32),
         document_starts=None,
         dropout_keys=None,

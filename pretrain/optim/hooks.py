@@ -15,7 +15,8 @@ class OptimizerHooks:
     """Every rank calls each hook, also one that holds none of the tensors."""
 
     def __init__(self, engine: Engine, states: list[ShardState]) -> None:
-        self.engine, self.config = engine, engine.config
+        self.engine = engine
+        self.config = engine.config
         self.specs = [spec for spec in engine.plan.specs.values() if self.concerns(spec)]
         self.states = [state for state in states if self.concerns(state.shard.spec)]
 
@@ -29,7 +30,7 @@ class OptimizerHooks:
         """Muon's orthogonalised updates lie in the gradients' place, not yet scaled."""
 
     def edit_weights(self) -> None:
-        """After the update. Call `engine.publish_weights` after changing them."""
+        """After the update. Call `engine.copy_master_to_params` after changing them."""
 
     def row_squares(self, flat_of: Callable[[ShardState], Tensor]) -> dict[str, Tensor]:
         """Each row's sum of squares, as [..., rows, 1], whole on every rank."""

@@ -24,10 +24,12 @@ from pretrain.registry import RULES, resolve
 
 class Optimizer:
     def __init__(self, engine: Engine) -> None:
-        self._engine, config, name = engine, engine.config, engine.config.optim.name
+        self._engine = engine
+        config = engine.config
+        name = engine.config.optim.name
         states = [ShardState.of(shard, config) for shard in engine.shards]
         self._rules = {
-            rule: build_rule(rule, config, engine.dtype) for rule in {name, *(each.rule for each in states)}
+            rule: build_rule(rule, config, engine.dtype) for rule in {name, *(state.rule for state in states)}
         }
         check_plugin_rule(config, engine.world.device, engine.dtype, engine.world.size)
         self._owners = Owners(engine, self._rules[name]) if RULES[name].whole_matrices else None
@@ -36,7 +38,7 @@ class Optimizer:
             resolve(method.optimizer_hooks)(engine, states) for method in methods if method.optimizer_hooks
         ]
         if any(method.replaces_weight_decay for method in methods):
-            states = [each._replace(weight_decay=0.0) if each.rule == "muon" else each for each in states]
+            states = [state._replace(weight_decay=0.0) if state.rule == "muon" else state for state in states]
         self._states = states
         self._total_steps = total_steps(config)
         if engine.graphs.enabled:
@@ -59,7 +61,8 @@ class Optimizer:
 
         The default `momentum` is that of a run that has always had this config.
         """
-        engine, optim = self._engine, self._engine.config.optim
+        engine = self._engine
+        optim = self._engine.config.optim
         clip = min(1.0, optim.clip / (grad_norm + 1e-6)) if optim.clip else 1.0
         if momentum is None:
             momentum = momentum_at(engine.config, count, lr, count, self._total_steps)
@@ -130,4 +133,4 @@ class Optimizer:
             flat.zero_()
         for flat, backup in backups:
             flat.copy_(backup)
-        engine.publish_weights()
+        engine.copy_master_to_params()

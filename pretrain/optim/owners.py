@@ -18,17 +18,22 @@ from pretrain.sharding.owners import ROUND_ELEMENTS, Matrix, Ownership, slot_box
 
 class Owners:
     def __init__(self, engine: Engine, rule: UpdateRule) -> None:
-        world, self._rule = engine.world, rule
-        self._dtype, self._device = engine.dtype if rule.travels_rounded else engine.state_dtype, world.device
+        world = engine.world
+        self._rule = rule
+        self._dtype = engine.dtype if rule.gather_in_compute_dtype else engine.state_dtype
+        self._device = world.device
         self._held = Holdings()
         for shard in engine.shards:
             for piece in shard.pieces(shard.spec.name, shard.gradient):
                 self._held.add(piece.name, piece.box, piece.data)
 
-        plan, everyone = engine.plan, world.group("muon", [list(range(world.size))])
+        plan = engine.plan
+        everyone = world.group("muon", [list(range(world.size))])
         ownership = Ownership(plan, engine.place.pp)
-        own = {matrix: number for matrix, _, number in ownership.matrices(world.rank)}
-        self._local = {matrix: self._held.view(*matrix) for matrix, number in own.items() if number is None}
+        numbers = {matrix: number for matrix, _, number in ownership.matrices(world.rank)}
+        self._local = {
+            matrix: self._held.view(*matrix) for matrix, number in numbers.items() if number is None
+        }
         self._rounds = [
             (owned, Transfer(gather, everyone), Transfer(scatter, everyone))
             for owned, gather, scatter in ownership.rounds(world.rank)
@@ -44,7 +49,7 @@ class Owners:
                 parts = shard.gradient.split(ROUND_ELEMENTS)
                 self._replicated += [(group, plan.primary(bucket), part) for part in parts]
         self.pieces: list[Piece] = []  # the slots that lie here
-        self._slots: dict[Matrix, dict[str, Tensor]] = {matrix: {} for matrix in own}
+        self._slots: dict[Matrix, dict[str, Tensor]] = {matrix: {} for matrix in numbers}
         for matrix, slots in self._slots.items():
             for slot, box in slot_boxes(engine.plan, matrix).items():
                 data = torch.zeros(box.shape, dtype=engine.state_dtype, device=world.device)
@@ -53,17 +58,20 @@ class Owners:
 
     def run(self, rates: Rates) -> None:
         """While one round is transformed, the next arrives and the one before leaves."""
-        arriving, leaving = self._gather(0), Pending()
+        arriving = self._gather(0)
+        leaving = Pending()
         self._transform(self._local, rates)
         for index, (matrices, _, scatter) in enumerate(self._rounds):
-            (gathered, arrival), arriving = arriving, self._gather(index + 1)
+            (gathered, arrival) = arriving
+            arriving = self._gather(index + 1)
             arrival.wait()
             self._transform({matrix: gathered.view(*matrix) for matrix in matrices}, rates)
             leaving.wait()
             leaving = scatter.start(gathered, self._held, self._dtype, self._device)
         leaving.wait()
         for group, primary, result in self._replicated:
-            earlier, leaving = leaving, self._broadcast(group, primary, result)
+            earlier = leaving
+            leaving = self._broadcast(group, primary, result)
             earlier.wait()
         leaving.wait()
 

@@ -1,6 +1,6 @@
 """The peak rate, which may follow the batch and the run's length, and Muon's momentum, which may vary."""
 
-from pretrain.arch.transfer import batch_ratio
+from pretrain.arch.mup import batch_ratio
 from pretrain.config import Config
 from pretrain.data.length import tokens_through
 
@@ -19,8 +19,10 @@ def momentum_at(
     config: Config, count: int, lr: float, step: int, total: int, tokens: int | None = None
 ) -> float:
     """For update number `count`, from 1, whose rate is `lr`. A skip or a reset sets it apart from `step`."""
-    optim, warmup = config.optim, config.schedule.warmup
-    momentum, is_warm = optim.momentum, step > (warmup if isinstance(warmup, int) else round(warmup * total))
+    optim = config.optim
+    warmup = config.schedule.warmup
+    momentum = optim.momentum
+    is_warm = step > (warmup if isinstance(warmup, int) else round(warmup * total))
     if optim.momentum_end is not None and is_warm and lr < (peak := peak_rate(config, total, tokens)):
         momentum += (optim.momentum_end - momentum) * (1 - lr / peak)
     if optim.momentum_start is not None:

@@ -16,9 +16,11 @@ class RmsMeter:
     """Does nothing unless enabled. The update is the whole change of the weight, decay included."""
 
     def __init__(self, engine: Engine, enabled: bool) -> None:
-        self._engine, self._enabled = engine, enabled
+        self._engine = engine
+        self._enabled = enabled
         if enabled:
-            specs, device = engine.plan.specs, engine.world.device
+            specs = engine.plan.specs
+            device = engine.world.device
             self._squares = torch.zeros(len(specs), len(MEASURES), dtype=torch.float64, device=device)
             self._of = dict(zip(specs, self._squares, strict=True))
 

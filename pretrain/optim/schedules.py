@@ -18,8 +18,10 @@ def learning_rate(config: Config, step: int, total: int | None = None, tokens: i
     The warm-up's last step has the peak rate. A decay reaches its end just after the run's last step, so
     that no step is wasted on a rate of 0.
     """
-    schedule, total = config.schedule, total or total_steps(config)
-    warmup, peak = in_steps(schedule.warmup, total), peak_rate(config, total, tokens)
+    schedule = config.schedule
+    total = total or total_steps(config)
+    warmup = in_steps(schedule.warmup, total)
+    peak = peak_rate(config, total, tokens)
     if step <= warmup:
         return peak * step / warmup
     left = SCHEDULES.find("schedule.name", schedule.name)(config, step, warmup, total)

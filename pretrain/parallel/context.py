@@ -17,7 +17,9 @@ class ContextParallel:
     """`group` is all context ranks. Those of `ulysses` trade heads, and keys travel round those of `ring`."""
 
     def __init__(self, group: Group, ulysses: Group | None = None, ring: Group | None = None) -> None:
-        self.group, self.ulysses, self.ring = group, ulysses or Group(), ring or group
+        self.group = group
+        self.ulysses = ulysses or Group()
+        self.ring = ring or group
 
     def by_heads(
         self, attend: Attend, q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, sinks: Tensor | None
@@ -67,7 +69,8 @@ class ContextParallel:
         sinks: Tensor | None,
     ) -> Tensor:
         """Fetches only the halo: the keys just before each chunk."""
-        rank, size = self.ring.rank, self.ring.size
+        rank = self.ring.rank
+        size = self.ring.size
         length = q.shape[1] * size
         parts = halo_parts(length, size, window)
         kv = torch.stack([k, v]).movedim(2, 0)  # [positions, 2, batch, heads, size]
@@ -75,7 +78,8 @@ class ContextParallel:
         arriving = [
             part for peer in range(size) for part in parts if part.target == rank and part.source == peer
         ]
-        rows_to, rows_from = [0] * size, [0] * size
+        rows_to = [0] * size
+        rows_from = [0] * size
         for part in parts:
             rows_to[part.target] += len(part.local) if part.source == rank else 0
             rows_from[part.source] += len(part.local) if part.target == rank else 0
@@ -85,33 +89,34 @@ class ContextParallel:
 
         outputs = []
         for chunk, positions in enumerate(zigzag(length, size, rank)):
-            own = slice(chunk * len(positions), (chunk + 1) * len(positions))
+            local = slice(chunk * len(positions), (chunk + 1) * len(positions))
             halo = [
                 halos[1 + arriving.index(part)]
                 for part in parts
                 if part.target == rank and part.chunk == chunk
             ]
-            seen = torch.cat([halos[0], *halo, kv[own]]).movedim(0, 2)
+            seen = torch.cat([halos[0], *halo, kv[local]]).movedim(0, 2)
             origin = positions.stop - seen.shape[2]
             outputs.append(
-                kernels.attention(q[:, own], seen[0], seen[1], first[:, own] - origin, options, sinks)
+                kernels.attention(q[:, local], seen[0], seen[1], first[:, local] - origin, options, sinks)
             )
         return torch.cat(outputs, dim=1)
 
     def total(self, counts: Tensor) -> Tensor:
         """[batch, positions, n] -> [batch, n], summed over the whole sequence. No gradient."""
-        return self.summed(counts.sum(1))
+        return self.all_reduce_no_grad_(counts.sum(1))
 
-    def summed(self, own: Tensor) -> Tensor:
+    def all_reduce_no_grad_(self, local: Tensor) -> Tensor:
         """Each rank's sum over its positions -> that over the whole sequence, in place. No gradient."""
-        self.group.all_reduce(own).wait()
-        return own
+        self.group.all_reduce(local).wait()
+        return local
 
     def running_total(self, counts: Tensor) -> Tensor:
         """[batch, positions, n] -> the same shape, summed from the sequence's start. No gradient."""
         if self.group.size == 1:
             return counts.cumsum(1)
-        rank, size = self.group.rank, self.group.size
+        rank = self.group.rank
+        size = self.group.size
         within = counts.unflatten(1, (2, -1)).cumsum(2)  # [batch, chunk, positions, n]
         everyone = within.new_empty(size, *within[:, :, -1].shape)
         self.group.all_gather(everyone, within[:, :, -1].contiguous()).wait()

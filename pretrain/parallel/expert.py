@@ -53,7 +53,9 @@ class _AllToAll:
     """An all-to-all in two halves. Backward runs them in the other order, and so overlaps the same work."""
 
     def __init__(self, group: Group, rows_from: list[int], rows_to: list[int]) -> None:
-        self._group, self._rows_from, self._rows_to = group, rows_from, rows_to
+        self._group = group
+        self._rows_from = rows_from
+        self._rows_to = rows_to
         self._under_way: list[tuple[Tensor, Pending]] = []
 
     def start(self, sent: Tensor, backward: bool) -> Tensor:

@@ -20,13 +20,16 @@ def attend_to_gathered(
 ) -> Tensor:
     """`kernels.attention` for this rank's two chunks. k and v have one shape."""
     kv = torch.stack([k, v]).movedim(2, 0)  # [positions, 2, batch, heads, size]
-    everyone = TensorParallel(group, True, 1).gather(kv.flatten(1)).view(group.size, 2, -1, *kv.shape[1:])
+    everyone = (
+        TensorParallel(group, True, 1).all_gather_seq(kv.flatten(1)).view(group.size, 2, -1, *kv.shape[1:])
+    )
     keys, values = torch.cat([everyone[:, 0], everyone[:, 1].flip(0)]).flatten(0, 1).movedim(0, 2)
     outputs = []
     for chunk, positions in enumerate(zigzag(keys.shape[1], group.size, group.rank)):
-        own, seen = slice(chunk * len(positions), (chunk + 1) * len(positions)), slice(positions.stop)
-        own_first = None if first is None else first[:, own]
+        local = slice(chunk * len(positions), (chunk + 1) * len(positions))
+        seen = slice(positions.stop)
+        own_first = None if first is None else first[:, local]
         outputs.append(
-            kernels.attention(q[:, own], keys[:, seen], values[:, seen], own_first, options, sinks)
+            kernels.attention(q[:, local], keys[:, seen], values[:, seen], own_first, options, sinks)
         )
     return torch.cat(outputs, dim=1)

@@ -32,8 +32,8 @@ class _ChunkPair(NamedTuple):
 def _chunk_pairs(length: int, first: Tensor | None, group: Group, visitor: int) -> Iterator[_ChunkPair]:
     """A chunk meets itself before any other, so that no merge starts from a row that sees nothing."""
     halves = slice(0, length // 2), slice(length // 2, length)
-    own, visiting = (zigzag(length * group.size, group.size, rank) for rank in (group.rank, visitor))
-    for queries, positions in zip(halves, own, strict=True):
+    local, visiting = (zigzag(length * group.size, group.size, rank) for rank in (group.rank, visitor))
+    for queries, positions in zip(halves, local, strict=True):
         for keys, key_positions in zip(halves[::-1], visiting[::-1], strict=True):
             if (offset := positions.start - key_positions.start) >= 0:
                 own_first = None if first is None else first[:, queries] - key_positions.start
@@ -42,7 +42,8 @@ def _chunk_pairs(length: int, first: Tensor | None, group: Group, visitor: int) 
 
 def _pass_on(tensor: Tensor, group: Group) -> tuple[Tensor, Pending]:
     arriving = torch.empty_like(tensor)
-    after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
+    after = (group.rank + 1) % group.size
+    before = (group.rank - 1) % group.size
     return arriving, group.exchange([(after, tensor)], [(before, arriving)])
 
 
@@ -105,7 +106,8 @@ def _backward(
     """The keys' and values' gradients follow them round, a turn behind, and end at home."""
     group = Group.named(group_name)
     grad_q = q.new_zeros(q.shape, dtype=lse.dtype)
-    so_far, arrival = k.new_zeros((2, *k.shape), dtype=lse.dtype), Pending()
+    so_far = k.new_zeros((2, *k.shape), dtype=lse.dtype)
+    arrival = Pending()
     for visitor, kv in _visitors(k, v, group):
         grad_kv = torch.zeros_like(so_far)
         for queries, keys, own_first, offset in _chunk_pairs(q.shape[1], first, group, visitor):

@@ -28,17 +28,17 @@ class TensorParallel:
             return values
         return values.view(self._route[1], self.group.size, -1)[:, self.group.rank].flatten()
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather_seq(self, x: Tensor) -> Tensor:
         """The residual stream's tokens -> all tokens."""
         return _gather(x, *self._route) if self.splits_tokens else x
 
-    def reduce(self, partial: Tensor) -> Tensor:
+    def reduce_scatter_seq(self, partial: Tensor) -> Tensor:
         """Each rank's term for all tokens -> their sum, for the residual stream's tokens."""
         if self.splits_tokens:
             return _scatter(partial, *self._route)
-        return self.summed(partial)
+        return self.all_reduce(partial)
 
-    def summed(self, partial: Tensor) -> Tensor:
+    def all_reduce(self, partial: Tensor) -> Tensor:
         """Each rank's term -> their sum, on every rank."""
         return _Sum.apply(partial, self.group.name) if self.group.size > 1 else partial
 
@@ -54,7 +54,7 @@ class TensorParallel:
         """A linear layer whose inputs are split over the ranks."""
         if self.splits_tokens:
             return project(_LinearScatter(linear, *self._route), x, [weight])
-        return self.reduce(kernels.joined_linear(x, [weight], (), linear))
+        return self.reduce_scatter_seq(kernels.joined_linear(x, [weight], (), linear))
 
 
 # The collectives as ops, which a compiled block can hold. Each one's backward is its adjoint.
@@ -93,7 +93,8 @@ def _start_gather(x: Tensor, group_name: str, chunks: int) -> tuple[Tensor, list
     """All ranks' tokens, and each chunk's arrival."""
     if torch.compiler.is_compiling():  # a collective in flight cannot cross a compiled graph's ops
         return _gather(x, group_name, chunks), [Pending()] * chunks
-    whole, group = _all_tokens(x, group_name, chunks), Group.named(group_name)
+    whole = _all_tokens(x, group_name, chunks)
+    group = Group.named(group_name)
     return whole, list(map(group.all_gather, whole.chunk(chunks), x.contiguous().chunk(chunks)))
 
 
@@ -101,7 +102,8 @@ def _scatter_each(partials: Iterable[Tensor], group_name: str, chunks: int) -> T
     """This rank's tokens of the sum over ranks. A chunk leaves while the next is computed."""
     if torch.compiler.is_compiling():
         return _scatter(torch.cat(list(partials)), group_name, chunks)
-    group, departures = Group.named(group_name), []
+    group = Group.named(group_name)
+    departures = []
     for index, partial in enumerate(partials):
         if index == 0:
             total = partial.new_empty(chunks * len(partial) // group.size, partial.shape[1])
@@ -143,15 +145,17 @@ class _ByChunks(Linear):
     """Another linear, run a chunk of tokens at a time beside a collective. Operands come chunk by chunk."""
 
     def __init__(self, inner: Linear, group_name: str, chunks: int) -> None:
-        self.inner, self.route, self.chunks = inner, (group_name, chunks), chunks
+        self.inner = inner
+        self.route = (group_name, chunks)
+        self.chunks = chunks
 
     def weight_gradient_(self, total: Tensor, operands: Operands) -> None:
-        for own in self._by_chunk(operands):
-            self.inner.weight_gradient_(total, own)
+        for chunk_operands in self._by_chunk(operands):
+            self.inner.weight_gradient_(total, chunk_operands)
 
     def _by_chunk(self, operands: Operands) -> list[Operands]:
-        each = len(operands) // self.chunks
-        return [operands[index * each : (index + 1) * each] for index in range(self.chunks)]
+        per_chunk = len(operands) // self.chunks
+        return [operands[index * per_chunk : (index + 1) * per_chunk] for index in range(self.chunks)]
 
 
 class _GatherLinear(_ByChunks):
@@ -162,17 +166,18 @@ class _GatherLinear(_ByChunks):
     ) -> tuple[Tensor, Operands]:
         whole, arrivals = _start_gather(x, *self.route)
         out = whole.new_empty(len(whole), len(weight))
-        for arrival, rows, own in zip(
+        for arrival, rows, operand in zip(
             arrivals, whole.chunk(self.chunks), out.chunk(self.chunks), strict=True
         ):
             arrival.wait()
-            self.inner.forward(rows, weight, bias, own)
+            self.inner.forward(rows, weight, bias, operand)
         return out, (x,)
 
     def input_gradient(
         self, grad: Tensor, weight: Tensor, kept: Operands, out: Tensor | None = None
     ) -> tuple[Tensor, Operands]:
-        (whole, arrivals), of_grad = _start_gather(kept[0], *self.route), []
+        (whole, arrivals) = _start_gather(kept[0], *self.route)
+        of_grad = []
 
         def partial(rows: Tensor) -> Tensor:
             grad_rows, operands = self.inner.input_gradient(rows, weight, ())
@@ -182,8 +187,8 @@ class _GatherLinear(_ByChunks):
         grad_x = _scatter_each((partial(rows) for rows in grad.chunk(self.chunks)), *self.route)
         _wait(arrivals)
         operands: Operands = ()
-        for own, rows in zip(of_grad, whole.chunk(self.chunks), strict=True):
-            operands += own + self.inner.keep(rows)
+        for grad_chunk, rows in zip(of_grad, whole.chunk(self.chunks), strict=True):
+            operands += grad_chunk + self.inner.keep(rows)
         return grad_x, operands
 
 
@@ -194,8 +199,8 @@ class _LinearScatter(_ByChunks):
         kept: list[Tensor] = []
 
         def partial(rows: Tensor) -> Tensor:
-            product, own = self.inner.forward(rows, weight, None)
-            kept.extend(own)
+            product, local_out = self.inner.forward(rows, weight, None)
+            kept.extend(local_out)
             return product
 
         return _scatter_each((partial(rows) for rows in x.chunk(self.chunks)), *self.route), tuple(kept)
@@ -207,7 +212,7 @@ class _LinearScatter(_ByChunks):
         grad_x = whole.new_empty(len(whole), weight.shape[1])
         operands: Operands = ()
         chunks = arrivals, whole.chunk(self.chunks), self._by_chunk(kept), grad_x.chunk(self.chunks)
-        for arrival, rows, own_kept, own in zip(*chunks, strict=True):
+        for arrival, rows, own_kept, group_of_chunks in zip(*chunks, strict=True):
             arrival.wait()
-            operands += self.inner.input_gradient(rows, weight, own_kept, own)[1]
+            operands += self.inner.input_gradient(rows, weight, own_kept, group_of_chunks)[1]
         return grad_x, operands

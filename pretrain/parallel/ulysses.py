@@ -20,13 +20,16 @@ def by_heads(
     group: Group, attend: Attend, q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, sinks: Tensor | None
 ) -> Tensor:
     """q, k and v are [rows, positions, heads, size], as is the result."""
-    size, heads = group.size, q.shape[2] // group.size
+    size = group.size
+    heads = q.shape[2] // group.size
     if (copies := size // math.gcd(size, k.shape[2])) > 1:  # too few KV heads: ranks share them
-        k, v = (each.unsqueeze(3).expand(-1, -1, -1, copies, -1).flatten(2, 3) for each in (k, v))
+        k, v = (x.unsqueeze(3).expand(-1, -1, -1, copies, -1).flatten(2, 3) for x in (k, v))
     # Each is [peer, rows, positions, the features of the peer's heads], and all three travel as one.
-    parts = [each.unflatten(2, (size, -1)).flatten(3).movedim(2, 0) for each in (q, k, v)]
+    parts = [x.unflatten(2, (size, -1)).flatten(3).movedim(2, 0) for x in (q, k, v)]
     joined = _joined(torch.cat(parts, -1), group).split([part.shape[-1] for part in parts], -1)
-    q, k, v = (own.unflatten(2, (-1, each.shape[3])) for own, each in zip(joined, (q, k, v), strict=True))
+    q, k, v = (
+        heads.unflatten(2, (-1, local.shape[3])) for heads, local in zip(joined, (q, k, v), strict=True)
+    )
     first = None if first is None else _joined(first.expand(size, -1, -1), group)
     out = attend(q, k, v, first, None if sinks is None else sinks.narrow(0, group.rank * heads, heads))
     return _parted(out, group).movedim(0, 2).flatten(2, 3)

@@ -34,7 +34,8 @@ def _sharers(mesh: Mesh, bucket: BucketSize, size: int, stride: int) -> Members:
 @functools.lru_cache(maxsize=4096)
 def communicators(mesh: Mesh, rank: Footprint, ulysses: int, whole_cp: bool) -> Counter[Members]:
     """Each distinct group of a rank, with the peers in its node that it sends to directly."""
-    stage, groups = mesh.size // mesh.pp, Counter[Members]()
+    stage = mesh.size // mesh.pp
+    groups = Counter[Members]()
 
     def add(members: Members, peers: int = 0) -> None:
         if members[0] > 1:

@@ -10,7 +10,8 @@ from pretrain.planner.search import Candidate, Search
 
 
 def describe(layout: Candidate, device: Device) -> dict[str, Any]:
-    estimate, config = layout.estimate, layout.estimate.config
+    estimate = layout.estimate
+    config = layout.estimate.config
     tokens_per_s = estimate.global_rows * max(config.data.seq_lens) / layout.step_seconds
     flops = sum(unit_flops(config.model, max(config.data.seq_lens)))
     peak = device.bf16_flops / (1 - (fp8_share(config) / 2 if device.name != "cpu" else 0))

@@ -34,7 +34,8 @@ WIDTHS = {"fp8": 2, "bf16": 2, "fp32": 4, "fp64": 8}
 @functools.lru_cache(maxsize=4096)
 def _saved(kind: UnitKind, sizes: RankSizes, recompute: str) -> float:
     """Bytes for each token that a unit keeps for backward, its input included."""
-    spec, stream = kind.spec, sizes.residual * sizes.itemsize
+    spec = kind.spec
+    stream = sizes.residual * sizes.itemsize
     if not isinstance(spec, BlockSpec):
         return spec.saved_per_token(sizes)
     around = sum(method.saved_per_token(spec.layer, sizes) for method in methods_of(spec.model))
@@ -48,7 +49,9 @@ def _saved(kind: UnitKind, sizes: RankSizes, recompute: str) -> float:
 def _saved_in_fp8(kind: UnitKind, sizes: RankSizes, layer: LayerSpec) -> float:
     """An fp8 product keeps a byte of each input in place of two. Attention still keeps its own output."""
     change = 0.0
-    for spec in {each.joined or each.name: each for each in kind.in_fp8 if each.layer == layer.name}.values():
+    for spec in {
+        matrix.joined or matrix.name: matrix for matrix in kind.in_fp8 if matrix.layer == layer.name
+    }.values():
         if spec.axes[-1] in ("dim", "latent"):
             change -= 0 if sizes.splits_tokens else spec.shape[-1]  # a gathered input is kept as it came
         else:
@@ -66,17 +69,20 @@ def _muon_space(rank: Footprint, ranks: int, stacks: bool) -> float:
     if not owned:
         return 0
     short, long = max(owned, key=math.prod)
-    largest, iterating = short * long, 2 * short * long + 3 * short * short
-    for (short, long), count in owned.items() if stacks else ():
-        stacked = min(math.ceil(count / ranks), max(STACK_ELEMENTS // (short * long), 1))
-        iterating = max(iterating, stacked * max(3 * short * long, short * long + 5 * short * short))
+    largest = short * long
+    iterating = 2 * short * long + 3 * short * short
+    if stacks:
+        for (short, long), count in owned.items():
+            stacked = min(math.ceil(count / ranks), max(STACK_ELEMENTS // (short * long), 1))
+            iterating = max(iterating, stacked * max(3 * short * long, short * long + 5 * short * short))
     there, _, back, _ = muon_elements(rank, ranks)
     if not there:
         return iterating
     gathered = max(largest, min(there, ROUND_ELEMENTS))
     rounds = math.ceil(there / gathered)
     packed = 1 - 1 / ranks  # what a rank would send to itself is copied directly
-    arriving, leaving = gathered + packed * (gathered + there / rounds), packed * (gathered + back / rounds)
+    arriving = gathered + packed * (gathered + there / rounds)
+    leaving = packed * (gathered + back / rounds)
     if rounds == 1:
         return max(arriving, gathered + max(iterating, leaving))
     return gathered + arriving + iterating + (leaving if rounds > 2 else 0)
@@ -88,16 +94,20 @@ class Estimate:
     def __init__(
         self, config: Config, world_size: int, device: str = "cpu", footprints: Footprints | None = None
     ) -> None:
-        self.config, self.device = config, device
-        self.schedule, self.ulysses = schedule_of(config), ulysses_size(config)
+        self.config = config
+        self.device = device
+        self.schedule = schedule_of(config)
+        self.ulysses = ulysses_size(config)
         self.mesh = mesh = Mesh.of(config, world_size)
         self.ranks = (footprints or Footprints(config)).of(config, mesh)  # by pipeline rank
-        model, train = config.model, config.train
+        model = config.model
+        train = config.train
         self.itemsize = WIDTHS.get(train.precision, 2 if device == "cuda" else 4)  # bytes an element
         self.sum_itemsize = max(4, self.itemsize)
 
         # The stage with the most tokens in a step, counted in the longest sequences.
-        starts, longest = (1, *(stage.start for stage in config.data.stages)), max(config.data.seq_lens)
+        starts = (1, *(stage.start for stage in config.data.stages))
+        longest = max(config.data.seq_lens)
         most = max(global_batch(config, step) * sequence_length(config, step) for step in starts)
         self.global_rows = math.ceil(most / longest)
         self.rows = len(share(self.global_rows, mesh.dp, 0))
@@ -178,7 +188,9 @@ class Estimate:
 
     def _activations(self, rank: Footprint, at_head: bool = False) -> float:
         """At their peak, or the most that the head's forward pass meets."""
-        pp, count, recompute = self.mesh.pp, self.micro_batches, self.config.train.recompute
+        pp = self.mesh.pp
+        count = self.micro_batches
+        recompute = self.config.train.recompute
         output = self.streams * self.residual * self.itemsize if pp > 1 else 0
         sizes = [
             output + sum(self._kept(kind, recompute) * n for kind, n in stage.items())
@@ -216,7 +228,9 @@ class Estimate:
 
     def _work_space(self, rank: Footprint, activations: float) -> float:
         """The most that one unit needs beyond the saved activations."""
-        model, recompute, tokens = self.config.model, self.config.train.recompute, self.tokens
+        model = self.config.model
+        recompute = self.config.train.recompute
+        tokens = self.tokens
         ends = {kind.name: kind.buckets for kind in rank.units if kind.name in ("embedding", "head")}
         stream = tokens * self.residual * self.itemsize
         p2p = 4 * self.streams * stream if self.mesh.pp > 1 else 0
@@ -235,13 +249,15 @@ class Estimate:
             flowing = 2 * self.hidden(kind) + (2 * model.dim if self.splits_tokens else 0)
             if isinstance(kind.spec, BlockSpec) and self.mesh.ep > 1:  # what arrives, and its sorted copy
                 flowing += 2 * kind.spec.feed_forward.routed_copies * model.dim
-            own = again + stream + tokens * flowing * self.itemsize
-            own += 2 * self._whole(kind.buckets, True, False) + self._whole(kind.buckets, False, True)
+            unit_bytes = again + stream + tokens * flowing * self.itemsize
+            unit_bytes += 2 * self._whole(kind.buckets, True, False) + self._whole(kind.buckets, False, True)
             # The unit before it in backward is being reduced meanwhile, and has given up its activations.
             before = ends.get("head", kind.buckets)
             freed = (self.residual + model.dim) * self.itemsize * tokens if "head" in ends else 0
-            needs.append(own - freed + self._reducing(before))
-            needs.append(own - freed - self._kept(kind, recompute) * tokens + self._reducing(kind.buckets))
+            needs.append(unit_bytes - freed + self._reducing(before))
+            needs.append(
+                unit_bytes - freed - self._kept(kind, recompute) * tokens + self._reducing(kind.buckets)
+            )
             if "embedding" in ends:
                 last = self._whole(ends["embedding"], True, True) + self._reducing(kind.buckets)
                 needs.append(max(last, self._reducing(ends["embedding"])) + stream - activations)
@@ -254,7 +270,8 @@ class Estimate:
 
     def sent_in_passes(self, pp_rank: int) -> dict[str, int]:
         """A ring collective among n ranks sends (n - 1) / n of the whole."""
-        rank, mesh = self.ranks[pp_rank], self.mesh
+        rank = self.ranks[pp_rank]
+        mesh = self.mesh
         tokens = max(self.rows, self.micro_batches) * self.positions
         stream = tokens * self.config.model.dim * self.itemsize
         ends = ((pp_rank == 0) + (pp_rank == mesh.pp - 1)) * (2 if self.schedule == "zbv" else 1)
@@ -289,9 +306,11 @@ class Estimate:
 
     def tp_collectives(self, rank: Footprint) -> float:
         """All-gathers and reduce-scatters of the residual stream in a micro-batch. An all-reduce is two."""
-        total, recompute = 0.0, self.config.train.recompute
+        total = 0.0
+        recompute = self.config.train.recompute
         for kind, count in rank.units.items():
-            spec, parts = kind.spec, [(kind.spec, False)]
+            spec = kind.spec
+            parts = [(kind.spec, False)]
             if isinstance(spec, BlockSpec):
                 parts = [(spec.attention, recompute == "full"), (spec.feed_forward, recompute != "none")]
             for part, recomputed in parts:
@@ -305,5 +324,5 @@ class Estimate:
             return 0
         tokens = max(self.rows, self.micro_batches) * self.positions
         passes = 3 if self.config.train.recompute == "full" else 2
-        each = sum(count * self._context_cost(kind).ulysses_traded for kind, count in rank.units.items())
-        return each * tokens * passes * (1 - 1 / self.ulysses)
+        per_layer = sum(count * self._context_cost(kind).ulysses_traded for kind, count in rank.units.items())
+        return per_layer * tokens * passes * (1 - 1 / self.ulysses)

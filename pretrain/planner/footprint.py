@@ -68,13 +68,11 @@ class Footprints:
     """For one model, optimizer and sequence length."""
 
     def __init__(self, config: Config) -> None:
-        self._units, self._flops = (
-            unit_specs(config.model),
-            unit_flops(config.model, max(config.data.seq_lens)),
-        )
+        self._units = unit_specs(config.model)
+        self._flops = unit_flops(config.model, max(config.data.seq_lens))
         self._stages = functools.cache(lambda count: balance_stages(self._flops, count))
         specs = model_specs(config.model)
-        for block in (each for each in self._units if isinstance(each, BlockSpec)):
+        for block in (unit for unit in self._units if isinstance(unit, BlockSpec)):
             for layer in block, *block.layers:
                 if not layer.knows_its_memory:
                     raise UserError(
@@ -89,7 +87,10 @@ class Footprints:
                 )
         # One unit of each kind holds every kind of bucket, and their plan takes no time to make.
         firsts: dict[object, int] = {}
-        self._like = [firsts.setdefault((self._flops[unit], *own), unit) for unit, own in enumerate(tensors)]
+        self._like = [
+            firsts.setdefault((self._flops[unit], *stage_tensors), unit)
+            for unit, stage_tensors in enumerate(tensors)
+        ]
         self._sample = {name: spec for name, spec in specs.items() if set(spec.units) & set(self._like)}
         self._in_fp8 = fp8_specs(config)
         self._kinds: dict[tuple, list[UnitKind]] = {}
@@ -104,16 +105,18 @@ class Footprints:
             alike = (mesh.size // mesh.pp, ends, mesh.tp, mesh.ep, config.parallel.shard_size)
             if alike not in self._kinds:
                 self._kinds[alike] = self._unit_kinds(config, mesh, ends)
-            kinds, stages = self._kinds[alike], self._stages(stage_count(config))
+            kinds = self._kinds[alike]
+            stages = self._stages(stage_count(config))
             counted: list[list[Counter[UnitKind]]] = [[] for _ in range(mesh.pp)]
             for stage, units in enumerate(stages):
                 counted[stage_rank(stage, mesh.pp, schedule)].append(Counter(kinds[unit] for unit in units))
-            self._known[key] = [_footprint(rank, own) for rank, own in enumerate(counted)]
+            self._known[key] = [_footprint(rank, stage_specs) for rank, stage_specs in enumerate(counted)]
         return self._known[key]
 
     def _unit_kinds(self, config: Config, mesh: Mesh, ends: int) -> list[UnitKind]:
         """Of a pipeline, only its two ends matter here: a tied embedding lies on both."""
-        head, last = len(self._units) - 1, config.model.layers + 1
+        head = len(self._units) - 1
+        last = config.model.layers + 1
         stages = [range(last), range(last, head + 1)] if ends == 2 else [range(head + 1)]
         parallel = config.parallel.model_copy(update={"pp": ends, "interleave": 1})
         plan = Plan(
@@ -146,18 +149,23 @@ def _footprint(pp_rank: int, stages: list[Counter[UnitKind]]) -> Footprint:
 
 
 def _size(plan: Plan, bucket: BucketPlan, in_fp8: Collection[str]) -> BucketSize:
-    mesh, split, config = plan.mesh, bucket.split, plan.config
-    cuts, shards = plan.cuts(bucket, 0), plan.shard_count(bucket)
+    mesh = plan.mesh
+    split = bucket.split
+    config = plan.config
+    cuts = plan.cuts(bucket, 0)
+    shards = plan.shard_count(bucket)
     slots = (
         sum(len(sharded_slots(spec, config)) * cuts.boxes[spec.name].size for spec in bucket.specs) / shards
     )
-    matrices, scattered = [], 0
+    matrices = []
+    scattered = 0
     for spec in bucket.specs:
         if plan.has_owner(spec):
             slots += sum(map(math.prod, matrix_slots(spec, config).values())) * mesh.pp / mesh.size
             short, long = sorted(spec.shape[-2:])
             matrices.append((short, long, math.prod(spec.shape[:-2])))
-            start, size = cuts.offsets[spec.name], short * long
+            start = cuts.offsets[spec.name]
+            size = short * long
             edges = range(-start % cuts.shard_length, cuts.boxes[spec.name].size, cuts.shard_length)
             if split.tp_parts > 1 or cuts.shard_length < size:
                 scattered += spec.size

@@ -11,7 +11,8 @@ from pretrain.sharding.mesh import Mesh
 from pretrain.sharding.owners import plan_owners
 from pretrain.sharding.plan import Plan
 
-MOST_COUNTED_RANKS, MOST_COUNTED_MATRICES = 8, 1024
+MOST_COUNTED_RANKS = 8
+MOST_COUNTED_MATRICES = 1024
 
 
 class MuonElements(NamedTuple):
@@ -42,7 +43,8 @@ def muon_sent(config: Config, mesh: Mesh, rank: Footprint) -> tuple[float, float
     Among a few ranks an owner may hold nearly all of its matrix already, so there the routes are counted.
     Among many it holds an even share, on average.
     """
-    ranks, matrices = mesh.size // mesh.pp, 0
+    ranks = mesh.size // mesh.pp
+    matrices = 0
     there = broadcast = 0.0
     for bucket, count in rank.buckets.items():
         matrices += count * sum(number for _, _, number in bucket.matrices)

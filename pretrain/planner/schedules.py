@@ -23,17 +23,17 @@ def in_flight(
     moments = set()
     head_moments = set()
     for action in compute_order(pp_rank, pp, pp * own_stages, micro_batches, schedule):
-        own = action.stage // pp
+        local_stage = action.stage // pp
         if isinstance(action, WeightGradients):
             moments.add((*held, 1))
-            held[own_stages + own] -= 1
+            held[own_stages + local_stage] -= 1
         elif action.backward:
             moments.add(tuple(held))
-            held[own] -= 1
+            held[local_stage] -= 1
             if defers:
-                held[own_stages + own] += 1
+                held[own_stages + local_stage] += 1
         else:
-            held[own] += 1
+            held[local_stage] += 1
             if action.stage == pp * own_stages - 1:
                 head_moments.add(tuple(held))
     return head_moments if at_head else moments
@@ -44,7 +44,8 @@ def deferred_bytes(kind: UnitKind, sizes: RankSizes) -> float:
     """For each token, every product's input and its output's gradient. Gathered tokens stay gathered."""
     if not isinstance(kind.spec, BlockSpec):
         return 0  # the head makes its gradient in forward
-    in_fp8, total = {spec.name.split(".", 2)[2] for spec in kind.in_fp8}, 0.0
+    in_fp8 = {spec.name.split(".", 2)[2] for spec in kind.in_fp8}
+    total = 0.0
     for layer in kind.spec.layers:
         products = set()
         for spec in (spec for spec in layer.tensors() if spec.kind == "matrix"):

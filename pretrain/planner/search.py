@@ -50,7 +50,7 @@ class Candidate:
 
     @property
     def values(self) -> dict[str, Any]:
-        """Every key that the search chooses, so that they outrank whatever an experiment sets."""
+        """Every key that the search chooses, so that they override whatever an experiment sets."""
         return {key: value_of(self.estimate.config, key) for key in (*AXES, *CHOICES)}
 
     @property
@@ -67,7 +67,7 @@ def _distinct_ranks(estimate: Estimate) -> list[int]:
     """Of pipeline ranks with the same units, the first holds the most activations. The last defers most."""
     orders = [estimate.ranks[::-1]] + [estimate.ranks] * (estimate.schedule != "1f1b")
     ends = ({frozenset(rank.units.items()): rank.pp_rank for rank in order} for order in orders)
-    return list(dict.fromkeys(rank for each in ends for rank in each.values()))
+    return list(dict.fromkeys(rank for end in ends for rank in end.values()))
 
 
 class Search:
@@ -76,7 +76,10 @@ class Search:
     def __init__(
         self, config: Config, world_size: int, device: Device, fixed: set[str], limit: float = math.inf
     ) -> None:
-        self.config, self.world_size, self.device, self.fixed = config, world_size, device, fixed
+        self.config = config
+        self.world_size = world_size
+        self.device = device
+        self.fixed = fixed
         self.kind = "cpu" if device.name == "cpu" else "cuda"
         self.limit = min(limit, USABLE_MEMORY * device.memory)
         self.smallest: Candidate | None = None  # of those that do not fit
@@ -88,16 +91,16 @@ class Search:
         meshes = [mesh for mesh in working_layouts(config, self.world_size) if self._keeps(mesh, *AXES)]
         if not meshes:
             check_layout(config, self.world_size)
-        found: list[Candidate] = []
+        fitting: list[Candidate] = []
         shapes: set[tuple[int, ...]] = set()
         for mesh in sorted(meshes, key=self._promise):
             shape = mesh.parallel.tp, mesh.parallel.cp, mesh.parallel.pp
             if len(shapes | {shape}) > most_shapes:
                 break
             for layout in filter(None, map(self._best, self._shardings(mesh))):
-                found.append(layout)
+                fitting.append(layout)
                 shapes.add(shape)
-        return sorted(found, key=lambda layout: (layout.step_seconds, layout.memory_bytes))
+        return sorted(fitting, key=lambda layout: (layout.step_seconds, layout.memory_bytes))
 
     def timed(self, sized: Candidate) -> Candidate:
         seconds = map(StepTime(sized.estimate, self.device).seconds, _distinct_ranks(sized.estimate))
@@ -105,7 +108,9 @@ class Search:
 
     def _promise(self, mesh: Config) -> tuple[float, ...]:
         """First the meshes that leave no rank idle and keep `tp` in a node, and of those the least split."""
-        tp, cp, pp = mesh.parallel.tp, mesh.parallel.cp, mesh.parallel.pp
+        tp = mesh.parallel.tp
+        cp = mesh.parallel.cp
+        pp = mesh.parallel.pp
         ranks_a_row = self.world_size / (tp * cp * pp * mesh.train.global_batch)
         return max(1, ranks_a_row), tp > self.device.gpus_per_node, tp * cp * pp
 
@@ -140,9 +145,9 @@ class Search:
 
     def _best(self, variants: list[Config]) -> Candidate | None:
         fitting = (
-            self._least_recompute(each, rows)
-            for each in filter(self._may_fit, variants)
-            for rows in self._micro_batches(each)
+            self._least_recompute(variant, rows)
+            for variant in filter(self._may_fit, variants)
+            for rows in self._micro_batches(variant)
         )
         best = min(filter(None, fitting), key=lambda layout: layout.step_seconds, default=None)
         return best and min([best, *self._other_schedules(best)], key=lambda layout: layout.step_seconds)
@@ -171,10 +176,8 @@ class Search:
 
     def _may_fit(self, variant: Config) -> bool:
         """Only the buffers can shrink with larger micro-batches, or with less recomputing."""
-        (rows,), (recompute,) = (
-            self._options("train.micro_batch", [1]),
-            self._options("train.recompute", ["full"]),
-        )
+        (rows,) = self._options("train.micro_batch", [1])
+        (recompute,) = self._options("train.recompute", ["full"])
         leanest = self._sized(variant, rows, recompute)
         return leanest.memory_bytes - leanest.memory["buffers"] <= self.limit
 

@@ -15,19 +15,24 @@ from pretrain.planner.muon_traffic import muon_elements
 from pretrain.planner.schedules import bubble
 
 BEST_UTILISATION = 0.72  # of the data sheet's FLOP/s, on large matrices
-HALF_SPEED_SIZE = {"cuda": 384, "cpu": 16}  # a product this many rows or columns across runs at half that
-HIDDEN_BY_CAUSALITY = 0.3  # half the products, at a lower speed than a linear layer's
+HALF_SPEED_SIZE = {"cuda": 384, "cpu": 16}  # a matmul this many rows or columns across runs at half that
+HIDDEN_BY_CAUSALITY = 0.3  # half the matmuls, at a lower speed than a linear layer's
 FP8_CAST_PASSES = 3  # over a bf16 tensor: for its maximum, to read it, and to write two fp8 copies
 USABLE_BANDWIDTH = 0.75
-LAUNCH_S, HOP_S = 10e-6, 2e-6  # a collective's fixed cost, and that of each rank in its ring
-EAGER_S, REPLAYED_S = 3.4e-3, 100e-6  # the least time for one unit's forward and backward
+LAUNCH_S = 10e-6
+HOP_S = 2e-6  # a collective's fixed cost, and that of each rank in its ring
+EAGER_S = 3.4e-3
+REPLAYED_S = 100e-6  # the least time for one unit's forward and backward
 SLOWDOWN = {2: 1, 4: 2, 8: 16}  # on a GPU, by bytes an element
 
 
 class StepTime:
     def __init__(self, estimate: Estimate, device: Device) -> None:
-        self.estimate, self.device, self.mesh = estimate, device, estimate.mesh
-        model, half = estimate.config.model, HALF_SPEED_SIZE[estimate.device]
+        self.estimate = estimate
+        self.device = device
+        self.mesh = estimate.mesh
+        model = estimate.config.model
+        half = HALF_SPEED_SIZE[estimate.device]
         slowdown = SLOWDOWN[estimate.itemsize] if estimate.device == "cuda" else 1
         self.peak = BEST_UTILISATION * device.bf16_flops / slowdown
         eager = estimate.device == "cuda" and (
@@ -38,16 +43,21 @@ class StepTime:
 
     def seconds(self, pp_rank: int) -> dict[str, float]:
         """By phase. `communication` is the part that computation does not hide."""
-        estimate, mesh, rank = self.estimate, self.mesh, self.estimate.ranks[pp_rank]
-        parallel, count = estimate.config.parallel, estimate.micro_batches
-        sent, blocks = estimate.sent_in_passes(pp_rank), sum(rank.units.values())
+        estimate = self.estimate
+        mesh = self.mesh
+        rank = self.estimate.ranks[pp_rank]
+        parallel = estimate.config.parallel
+        count = estimate.micro_batches
+        sent = estimate.sent_in_passes(pp_rank)
+        blocks = sum(rank.units.values())
         compute = count * sum(self._unit_seconds(kind) * n for kind, n in rank.units.items())
         inner = mesh.tp * mesh.cp
         scores = sum(self._score_flops(kind) * n for kind, n in rank.units.items())
         attention = scores * estimate.tokens * count
 
         tensor = self._ring(sent["tp"], mesh.tp, 1, estimate.tp_collectives(rank) * count)
-        ulysses, traded = estimate.ulysses, estimate.ulysses_bytes(rank)
+        ulysses = estimate.ulysses
+        traded = estimate.ulysses_bytes(rank)
         context = self._direct(sent["cp"] - traded, inner, 3 * (mesh.cp // ulysses - 1) * blocks * count)
         heads = self._direct(traded, mesh.tp * ulysses, 4 * blocks * count * (ulysses > 1))
         expert = self._direct(sent["ep"], inner * mesh.ep, 4 * blocks * count * (mesh.ep > 1))
@@ -77,7 +87,7 @@ class StepTime:
         return {"compute": compute, "communication": exposed, "bubble": waits, "optimizer": optimizer}
 
     def _deferred_seconds(self, rank: Footprint) -> float:
-        """A micro-batch's weight gradients: a third of the blocks' products with weights."""
+        """A micro-batch's weight gradients: a third of the blocks' matmuls with weights."""
         flops = 0.0
         for kind, n in rank.units.items():
             if isinstance(kind.spec, BlockSpec):
@@ -86,9 +96,11 @@ class StepTime:
         return flops / 3 * self.estimate.tokens / self.speed
 
     def _unit_seconds(self, kind: UnitKind) -> float:
-        estimate, model = self.estimate, self.estimate.config.model
+        estimate = self.estimate
+        model = self.estimate.config.model
         # Norms, residuals, activations and routing pass over memory, and each micro-batch over the weights.
-        flops, passed = kind.flops / self.mesh.tp, 20 * estimate.residual
+        flops = kind.flops / self.mesh.tp
+        passed = 20 * estimate.residual
         if isinstance(kind.spec, BlockSpec):
             again = {"none": 0, "selective": 6 * model.dim * estimate.hidden(kind), "full": flops / 3}
             seq_len = max(estimate.config.data.seq_lens)

@@ -62,7 +62,7 @@ def registered_by(names: Sequence[str], holder: Registry, name: str) -> bool:
     return any(
         plugin.choices.get((holder, name)) is holder[name]
         or home.startswith(plugin.source.module.partition(".")[0] + ".")
-        for plugin in (loaded[each] for each in names if each in loaded)
+        for plugin in (loaded[name] for name in names if name in loaded)
     )
 
 
@@ -71,16 +71,19 @@ def _same_as(source: Source) -> Plugin | None:
 
 
 def _choices() -> Choices:
-    holders = [each for each in vars(registry).values() if isinstance(each, Registry)]
+    holders = [table for table in vars(registry).values() if isinstance(table, Registry)]
     return {(holder, name): choice for holder in holders for name, choice in holder.registered().items()}
 
 
 def _imported(source: Source, beside: list[Source]) -> Plugin:
     _forget_older(source)
     source = source._replace(module=_free_name(source, beside))
-    before, path, bytecode = _choices(), sys.path, sys.dont_write_bytecode
+    before = _choices()
+    path = sys.path
+    bytecode = sys.dont_write_bytecode
     # Cached bytecode goes by size and whole seconds, so it could outlive an edit that the hash sees.
-    sys.path, sys.dont_write_bytecode = installed_path(), True
+    sys.path = installed_path()
+    sys.dont_write_bytecode = True
     hidden = [entry for entry in path if entry not in sys.path]
     try:
         _execute(source)
@@ -93,7 +96,8 @@ def _imported(source: Source, beside: list[Source]) -> Plugin:
         raise told from error
     finally:
         path[:] = [*hidden, *sys.path]
-        sys.path, sys.dont_write_bytecode = path, bytecode
+        sys.path = path
+        sys.dont_write_bytecode = bytecode
     new = {key: choice for key, choice in _choices().items() if before.get(key) is not choice}
     return Plugin(source, {key: choice for key, choice in new.items() if key[0].plugin_of(key[1])})
 

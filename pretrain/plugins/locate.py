@@ -73,8 +73,8 @@ def find_module(module: str) -> Path | None:
         if spec := finder.find_spec(top, installed_path() if finder is PathFinder else None):
             if spec.submodule_search_locations is None:
                 return None if inner else Path(spec.origin or top)
-            found = (_inside(Path(folder), inner) for folder in spec.submodule_search_locations)
-            return next(filter(None, found), None)
+            candidate = (_inside(Path(folder), inner) for folder in spec.submodule_search_locations)
+            return next(filter(None, candidate), None)
     return None
 
 

@@ -55,7 +55,8 @@ def accept_edits() -> None:
 
 def loaded_for(name: str, hash: str) -> Source | None:
     """The loaded plugin that a stored name means: it may have moved, or been edited."""
-    named, others = consent.get().named, [plugin.source for plugin in loading.loaded.values()]
+    named = consent.get().named
+    others = [plugin.source for plugin in loading.loaded.values()]
     matches = [
         *(source for source in named if source.name == name),
         *(source for source in named if source.hash == hash),
@@ -73,7 +74,7 @@ def load_stored(name: str, hash: str, where: object, all_names: Sequence[str]) -
     try:
         source = locate(name)
     except MissingPlugin:
-        moved = ",".join(f"PATH/{short_name(name)}.py" if each == name else each for each in all_names)
+        moved = ",".join(f"PATH/{short_name(name)}.py" if listed == name else listed for listed in all_names)
         raise MissingPlugin(
             f"{where} needs the plugin {name}, which is missing. Put it back or install it, or say where "
             f"it is now: {shlex.quote(f'plugins=[{moved}]')}."
@@ -92,7 +93,8 @@ def check_stored_task_file(name: str, opened: Sequence[str]) -> None:
     The harness imports whatever a task file names with `!function`, so such a file is a plugin. So is any
     that came with the checkpoint, since its templates are code too.
     """
-    file, folders = Path(name), [Path(folder).expanduser().resolve() for folder in opened]
+    file = Path(name)
+    folders = [Path(folder).expanduser().resolve() for folder in opened]
     homes = [folder.parent.parent if folder.parent.name == "checkpoints" else folder for folder in folders]
     # A relative path, or one through /proc, could lead into the archive that the checkpoint came in.
     is_fixed = file.is_absolute() and not any(part.resolve().is_relative_to("/proc") for part in file.parents)

@@ -32,7 +32,8 @@ def prune(
         before = score()
         batches = list(calibration_batches(engine, corpus, tokens)) if method in CALIBRATED else []
         prune_layers(engine, method, sparsity, batches)
-        after, manifest = score(), write_pruned(draft, engine, source, tokenizer)
+        after = score()
+        manifest = write_pruned(draft, engine, source, tokenizer)
     assert manifest.bitmaps
     matrices = [piece.data for piece in engine.pieces() if piece.name in manifest.bitmaps.tensors]
     weights = sum(matrix.numel() for matrix in matrices)

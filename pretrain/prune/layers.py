@@ -50,7 +50,8 @@ def _watching(unit: nn.Module, measure: Callable[[Tensor], Tensor], sums: Moment
 @torch.no_grad()
 def prune_layers(engine: Engine, method: str, sparsity: Sparsity, batches: Sequence[Inputs]) -> None:
     """In place, in one process. What is kept is rounded to bf16, as it will be stored."""
-    calibrated, weights = CALIBRATED.get(method), {piece.name: piece.data for piece in engine.pieces()}
+    calibrated = CALIBRATED.get(method)
+    weights = {piece.name: piece.data for piece in engine.pieces()}
     matrices = [spec for spec in engine.plan.specs.values() if spec.kind == "matrix"]
     *units, _ = engine.units.items()
     hidden: list[Tensor | None] = [None] * len(batches)
@@ -65,7 +66,7 @@ def prune_layers(engine: Engine, method: str, sparsity: Sparsity, batches: Seque
             for spec in (spec for spec in matrices if max(spec.units) == index):  # shared ones at their last
                 stack = weights[state_name(spec.name)].view(-1, *spec.shape[-2:])
                 for matrix, moments in itertools.zip_longest(stack, sums.pop(spec.name, [])):
-                    if not all(each.isfinite().all() for each in (matrix, moments) if each is not None):
+                    if not all(tensor.isfinite().all() for tensor in (matrix, moments) if tensor is not None):
                         raise Failure(f"{spec.name} or its inputs are not finite: the model has diverged.")
                     if calibrated and moments is not None and moments.any():
                         calibrated.prune(matrix, moments, sparsity)
@@ -73,7 +74,7 @@ def prune_layers(engine: Engine, method: str, sparsity: Sparsity, batches: Seque
                         magnitude(matrix, sparsity)
                         unreached.append(spec.name)
                     matrix.copy_(matrix.bfloat16())
-            engine.publish_weights()
+            engine.copy_master_to_params()
             for at, inputs in enumerate(batches):
                 hidden[at] = unit(hidden[at], inputs)
             advance(1)

@@ -18,7 +18,8 @@ def lowest(scores: Tensor, sparsity: Sparsity, by_row: bool) -> Tensor:
     """The mask of the scores that go: a share of each row or of them all, or two of each four in a row."""
     rows, columns = scores.shape
     if sparsity == "2:4":  # a row's last group may be short, and still keeps two
-        groups, count = F.pad(scores, (0, -columns % 4), value=-math.inf).reshape(-1, 4), 2
+        groups = F.pad(scores, (0, -columns % 4), value=-math.inf).reshape(-1, 4)
+        count = 2
     else:
         groups = scores if by_row else scores.reshape(1, -1)
         count = round(sparsity * groups.shape[1])
@@ -43,9 +44,12 @@ def sparsegpt(weight: Tensor, hessian: Tensor, sparsity: Sparsity) -> None:
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped))
     factor = torch.linalg.cholesky(inverse, upper=True).to(weight.dtype)
     for start in range(0, len(factor), BLOCK):
-        own, later = slice(start, start + BLOCK), slice(start + BLOCK, None)
-        columns, upper = weight[:, own].T.contiguous(), factor[own, own]
-        pivots, errors = upper.diagonal()[:, None], torch.empty_like(columns)
+        block = slice(start, start + BLOCK)
+        later = slice(start + BLOCK, None)
+        columns = weight[:, block].T.contiguous()
+        upper = factor[block, block]
+        pivots = upper.diagonal()[:, None]
+        errors = torch.empty_like(columns)
         span = 4 if sparsity == "2:4" else BLOCK  # columns whose mask is chosen together
         for at, column in enumerate(columns):
             if at % span == 0:
@@ -54,8 +58,8 @@ def sparsegpt(weight: Tensor, hessian: Tensor, sparsity: Sparsity) -> None:
             errors[at] = column * mask[at % span] / pivots[at]
             columns[at + 1 :].addr_(upper[at, at + 1 :], errors[at], alpha=-1)
             column.masked_fill_(mask[at % span], 0)
-        weight[:, own] = columns.T
-        weight[:, later].addmm_(errors.T, factor[own, later], alpha=-1)
+        weight[:, block] = columns.T
+        weight[:, later].addmm_(errors.T, factor[block, later], alpha=-1)
 
 
 class Calibrated(NamedTuple):

@@ -9,7 +9,7 @@ from pretrain import kernels
 from pretrain.config import Config
 from pretrain.data.corpus import Corpus, open_corpus
 from pretrain.data.loader import Loader, Origin
-from pretrain.data.tokenizer import Tokenizer
+from pretrain.data.tokenizer.loading import Tokenizer
 from pretrain.engine.engine import Engine
 from pretrain.errors import UserError
 from pretrain.model.inputs import Inputs
@@ -31,14 +31,16 @@ def open_samples(config: Config, tokenizer: Tokenizer, calibrates: bool) -> Corp
 
 def calibration_batches(engine: Engine, corpus: Corpus, tokens: int) -> Iterator[Inputs]:
     """The rows that a run would train on first, and no more than one epoch holds."""
-    config, device = engine.config, engine.world.device
-    seq_len, size = config.data.seq_len, config.train.micro_batch_size
+    config = engine.config
+    device = engine.world.device
+    seq_len = config.data.seq_len
+    size = config.train.micro_batch_size
     count = min(-(-tokens // seq_len), sum(stream.samples(seq_len) for stream in corpus.training.values()))
     with closing(Loader(corpus.config, corpus, Origin(1, {}))) as loader:
         steps = [loader.read(step) for step in range(1, count + 1)]
     for first in range(0, count, size):
-        own = steps[first : first + size]
-        ids = kernels.to_device(np.stack([step.tokens[0, :-1] for step in own]), device)
-        starts = [step.document_starts[0] for step in own if step.document_starts is not None]
+        batch_steps = steps[first : first + size]
+        ids = kernels.to_device(np.stack([step.tokens[0, :-1] for step in batch_steps]), device)
+        starts = [step.document_starts[0] for step in batch_steps if step.document_starts is not None]
         mask = kernels.document_mask(np.stack(starts), device) if starts else None
         yield plain_inputs(config.model, ids, engine.dtype)._replace(document_starts=mask)

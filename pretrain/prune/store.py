@@ -19,14 +19,16 @@ from pretrain.checkpoint.manifest import (
 from pretrain.checkpoint.reader import CheckpointReader, Reader
 from pretrain.checkpoint.shard import TensorEntry, write_shard
 from pretrain.data.corpus import absolute_paths
-from pretrain.data.tokenizer import Tokenizer
+from pretrain.data.tokenizer.loading import Tokenizer
 from pretrain.engine.engine import Engine
 from pretrain.sharding.boxes import Box
 
 
 def write_pruned(draft: Path, engine: Engine, source: Reader, tokenizer: Tokenizer) -> Manifest:
     pruned = [state_name(spec.name) for spec in engine.plan.specs.values() if spec.kind == "matrix"]
-    dense, sparse, tensors = list[TensorEntry](), list[TensorEntry](), {}
+    dense = list[TensorEntry]()
+    sparse = list[TensorEntry]()
+    tensors = {}
     for name, box, data, _ in engine.pieces():
         values = data.cpu().numpy()
         tensors[name] = SavedTensor(shape=box.shape, boxes=" ".join(map(str, (0, *box.start, *box.stop))))
@@ -34,8 +36,8 @@ def write_pruned(draft: Path, engine: Engine, source: Reader, tokenizer: Tokeniz
             dense.append(TensorEntry(box_key(name, box), box.shape, values.dtype, [values.reshape(-1)]))
             continue
         for matrix in bitmaps.matrices_of(box.shape):
-            own = values[matrix.within(Box.whole(box.shape))].reshape(box.shape[-2:])
-            sparse += bitmaps.entries(box_key(name, matrix), own.astype(np.float32, copy=False))
+            local = values[matrix.within(Box.whole(box.shape))].reshape(box.shape[-2:])
+            sparse += bitmaps.entries(box_key(name, matrix), local.astype(np.float32, copy=False))
     # Shorter rows for calibration do not shorten the context that `export` states.
     changes = {"model.hold_zeros": True, "data.seq_len": source.config.data.seq_len}
     earlier = source.manifest if isinstance(source, CheckpointReader) else None

@@ -6,8 +6,12 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import NamedTuple
 
-WIDTH, HEIGHT = 560, 280
-LEFT, RIGHT, TOP, BOTTOM = 56, 18, 16, 40
+WIDTH = 560
+HEIGHT = 280
+LEFT = 56
+RIGHT = 18
+TOP = 16
+BOTTOM = 40
 COLOURS = ("#2a78d6", "#e8710a", "#1a9e6e", "#c8438b", "#7a5cd6", "#b58b00", "#2aa7b8", "#8a6d5a")
 DASHES = ("none", "7 3", "2 3", "9 3 2 3")
 MARKS = {"restart": "▼", "spike": "▲", "rollback": "◀", "change": "◆", "failure": "✕"}
@@ -88,11 +92,15 @@ def _log_ticks(low: float, high: float) -> list[float]:
 def draw(chart: Chart, x_name: str) -> str:
     points = [point for line in chart.lines for point in line.points]
     last = 1.005 * max(1.0, *(point.x for point in points), *(mark.x for mark in chart.marks))
-    first, x_scale = 0.0, math.log if chart.against else float
+    first = 0.0
+    x_scale = math.log if chart.against else float
     if chart.against:
-        x_name, xs = chart.against, [point.x for point in points]
-        first, last = min(xs) / 1.15, max(xs) * 1.15
-    low, high = min(point.low for point in points), chart.ceiling
+        x_name = chart.against
+        xs = [point.x for point in points]
+        first = min(xs) / 1.15
+        last = max(xs) * 1.15
+    low = min(point.low for point in points)
+    high = chart.ceiling
     logarithmic = chart.logarithmic and low > 0
     low = min(low, 0) if chart.from_zero else low
     margin = (high - low) * 0.04 if high - low > 1e-6 * abs(high) else abs(high) * 0.05 or 1
@@ -130,14 +138,16 @@ def draw(chart: Chart, x_name: str) -> str:
             paint = colour(line.style)
             parts.append(f'<polygon points="{band}" fill="{paint}" stroke="{paint}" opacity=".25"/>')
         parts.append(f'<polyline points="{path}" {stroke(line.style)}>{hint}</polyline>')
-        for point in line.points if len(line.points) <= 30 else []:
-            at = f"{point.x:.3g}" if chart.against else f"{point.x:,.0f}"
-            hint = f"<title>{escape(line.label)}: {short(point.mean, 5)} at {x_name} {at}</title>"
-            place = f'cx="{across(point.x)}" cy="{down(point.mean)}"'
-            parts.append(f'<circle {place} r="2.5" fill="{colour(line.style)}">{hint}</circle>')
+        if len(line.points) <= 30:
+            for point in line.points:
+                at = f"{point.x:.3g}" if chart.against else f"{point.x:,.0f}"
+                hint = f"<title>{escape(line.label)}: {short(point.mean, 5)} at {x_name} {at}</title>"
+                place = f'cx="{across(point.x)}" cy="{down(point.mean)}"'
+                parts.append(f'<circle {place} r="2.5" fill="{colour(line.style)}">{hint}</circle>')
     kinds = [kind for kind in MARKS if any(mark.kind == kind for mark in chart.marks)]
     for mark in chart.marks:
-        x, paint = across(mark.x), colour(mark.style)
+        x = across(mark.x)
+        paint = colour(mark.style)
         y = TOP - 3 + 11 * kinds.index(mark.kind)  # a row for each kind, since they come together
         parts.append(
             f'<g class="{mark.kind}"><title>{escape(mark.text)}</title>'

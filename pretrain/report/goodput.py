@@ -37,7 +37,8 @@ def _number(value: Any) -> float:
 def _attempts(directory: RunDirectory) -> list[_Attempt]:
     attempts: list[_Attempt] = []
     for event in directory.events():
-        kind, time = event.get("kind"), _number(event.get("time"))
+        kind = event.get("kind")
+        time = _number(event.get("time"))
         began = _number(event.get("began"))
         if kind in _ENDS and began > (attempts[-1].started if attempts else 0):  # it came to no step
             attempts.append(_Attempt(began, time, time))
@@ -48,7 +49,8 @@ def _attempts(directory: RunDirectory) -> list[_Attempt]:
             elif kind in ("save", *_ENDS):  # others may be the next job's, from before its start
                 last.ended = max(last.ended, time)
             if kind in _ENDS:
-                last.is_open, last.saved = False, event["step"] if kind == "end" else None
+                last.is_open = False
+                last.saved = event["step"] if kind == "end" else None
         if kind == "start" and time:
             attempts.append(_Attempt(began or time, time, time))
     return attempts
@@ -56,10 +58,14 @@ def _attempts(directory: RunDirectory) -> list[_Attempt]:
 
 def time_spent(directory: RunDirectory) -> dict[str, float]:
     """Seconds for each of PARTS, from the first job's beginning to the run's latest sign of life."""
-    attempts, spent = _attempts(directory), dict.fromkeys(PARTS, 0.0)
-    starts, tokens = [attempt.started for attempt in attempts], None
+    attempts = _attempts(directory)
+    spent = dict.fromkeys(PARTS, 0.0)
+    starts = [attempt.started for attempt in attempts]
+    tokens = None
     for line in directory.metrics():
-        time, before, tokens = _number(line.get("time")), tokens, _number(line.get("tokens"))
+        time = _number(line.get("time"))
+        before = tokens
+        tokens = _number(line.get("tokens"))
         if not (index := bisect.bisect_left(starts, time)):
             continue
         attempt = attempts[index - 1]
@@ -73,11 +79,11 @@ def time_spent(directory: RunDirectory) -> dict[str, float]:
         unrecorded = passed if "val_loss" in line and not is_rewound else 0  # as in the first release
         evaluation = min(passed - step, _number(line.get("eval_seconds", unrecorded)))
         saving = min(step, _number(line.get("save_seconds")))
-        own = "lost" if line.get("skipped") else "steps"
+        category = "lost" if line.get("skipped") else "steps"
         spent["evaluation"] += evaluation
         spent["saving"] += saving
-        spent[own] += step - saving
-        rest = "lost" if is_rewound else "start_up" if since == attempt.started else own
+        spent[category] += step - saving
+        rest = "lost" if is_rewound else "start_up" if since == attempt.started else category
         spent[rest] += passed - step - evaluation
     now = min(attempts[0].began, starts[0]) if attempts else 0.0
     for attempt in attempts:

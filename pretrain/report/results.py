@@ -95,13 +95,13 @@ def differing_keys(results: Sequence[Result]) -> list[str]:
 def families(results: Sequence[Result], *free: str) -> dict[str, list[Result]]:
     """Runs whose settings differ in these keys alone, under a name for the other differences."""
     keys = [key for key in differing_keys(results) if not covers((*free, *_NO_SETTINGS), key)]
-    found = defaultdict(list)
+    by_key = defaultdict(list)
     for run in results:
-        found[spelt({key: run.values.get(key) for key in keys})].append(run)
-    return found
+        by_key[as_overrides({key: run.values.get(key) for key in keys})].append(run)
+    return by_key
 
 
-def spelt(values: dict[str, Any]) -> str:
+def as_overrides(values: dict[str, Any]) -> str:
     def show(value: Any) -> str:
         if isinstance(value, float) and value > 1e6 and float(f"{value:g}") == value:
             return f"{value:g}"
@@ -115,7 +115,8 @@ def edges(results: Sequence[Result]) -> list[str]:
     tried = ranked([run for run in results if run.state in ("done", "failed")])
     if not tried or tried[0].state != "done" or not (tried[0].val_loss or tried[0].loss):
         return []
-    best, found = tried[0], []
+    best = tried[0]
+    notes = []
     for key in differing_keys(tried):
         value = best.values.get(key)
         if covers((*_NOT_TUNED, *_NO_SETTINGS), key) or type(value) not in (int, float) or not value:
@@ -124,22 +125,25 @@ def edges(results: Sequence[Result]) -> list[str]:
         others = {run.values[key] for run in family if type(run.values.get(key)) is type(value)} - {value}
         if others and not min(others) < value < max(others):
             end, beyond = ("highest", "higher") if value > max(others) else ("lowest", "lower")
-            found.append(
+            notes.append(
                 f"The best {key}={value:g} is at the edge: it is the {end} that was tried. Try {beyond} ones."
             )
-    return found
+    return notes
 
 
 def _other_validation(one: Result, other: Result) -> list[str]:
-    """Content outranks names: `bpe:N` depends on the data, and a file may have changed between the runs."""
-    found = validation_changes(one.config, other.config)
-    first, second = RunDirectory(one.path), RunDirectory(other.path)
+    """Content overrides names: `bpe:N` depends on the data, and a file may have changed between the runs."""
+    changed = validation_changes(one.config, other.config)
+    first = RunDirectory(one.path)
+    second = RunDirectory(other.path)
     with suppress(OSError):
         if len({(run.tokenizer_dir / "tokenizer.json").read_bytes() for run in (first, second)}) == 1:
-            found.pop("data.tokenizer", None)
+            changed.pop("data.tokenizer", None)
         else:
-            found.setdefault("data.tokenizer", (one.config.data.tokenizer, "other ids under that name"))
-    return describe(found) or (edited_validation if one.config.data.validation else _known_edits)(one, other)
+            changed.setdefault("data.tokenizer", (one.config.data.tokenizer, "other ids under that name"))
+    return describe(changed) or (edited_validation if one.config.data.validation else _known_edits)(
+        one, other
+    )
 
 
 def edited_validation(one: Result, other: Result) -> list[str]:
@@ -166,9 +170,9 @@ def validation_differences(runs: dict[str, Result]) -> list[str]:
     """Of runs by name."""
     names = list(runs)
     return [
-        f"The validation loss of {name} covers other tokens than that of {names[0]}: " + "; ".join(found)
+        f"The validation loss of {name} covers other tokens than that of {names[0]}: " + "; ".join(cause)
         for name in names[1:]
-        if (found := _other_validation(runs[names[0]], runs[name]))
+        if (cause := _other_validation(runs[names[0]], runs[name]))
     ]
 
 
@@ -176,9 +180,9 @@ def training_differences(runs: dict[str, Result]) -> list[str]:
     """Those that no key shows, and that `validation_differences` does not tell of."""
     pairs = [(name, run) for name, run in runs.items() if run.config.data.validation or not run.val_loss]
     return [
-        f"{name} was trained on other data than {first}: " + "; ".join(found)
+        f"{name} was trained on other data than {first}: " + "; ".join(edits)
         for first, one in pairs[:1]
         for name, other in pairs[1:]
         if not any(covers(["data"], key) for key in changes(one.config, other.config))
-        and (found := _known_edits(one, other))
+        and (edits := _known_edits(one, other))
     ]

@@ -12,7 +12,8 @@ from pretrain.report.results import Result
 from pretrain.run.directory import RunDirectory
 
 BINS = 500
-SMALLEST, LARGEST = 1e-100, 1e100  # beyond them, a number would overflow an axis
+SMALLEST = 1e-100
+LARGEST = 1e100  # beyond them, a number would overflow an axis
 _NOT_PLOTTED = re.compile(
     r"(rms|tokens|task_stderr|initial)/|(step|time|tokens|flops|parameters|seconds_left|\w+_seconds|skipped)$"
 )
@@ -44,13 +45,16 @@ class RunSummary:
         ):
             return True
         losses = [point.mean for point in self.series.get("loss", [])] or [0]
-        first, least, last = losses[0], min(losses), losses[-1]
+        first = losses[0]
+        least = min(losses)
+        last = losses[-1]
         return max(losses) > 2 * first or last > max(1.5 * least, (first + least) / 2)
 
     def x_of(self, step: int) -> float:
         known = [(0, 0.0), *self.places]
         index = min(max(1, bisect.bisect_left(known, step, key=lambda place: place[0])), len(known) - 1)
-        (start, start_x), (stop, stop_x) = known[index - 1], known[index]
+        (start, start_x) = known[index - 1]
+        (stop, stop_x) = known[index]
         return start_x + (step - start) * (stop_x - start_x) / ((stop - start) or 1)
 
 
@@ -59,13 +63,16 @@ def _is_number(value: Any) -> bool:
 
 
 def read_run(result: Result, name: str, x_key: str) -> RunSummary:
-    directory, width = RunDirectory(result.path), max(1, -(-result.step // BINS))
+    directory = RunDirectory(result.path)
+    width = max(1, -(-result.step // BINS))
     bins: defaultdict[str, dict[int, list[float]]] = defaultdict(dict)  # count, sum of x, sum, low, high
-    latest, places = {}, {}
+    latest = {}
+    places = {}
     for line in directory.metrics():
         if not _is_number(line.get(x_key)) or not _is_number(line["step"]):
             continue
-        x, index = line[x_key], (line["step"] - 1) // width
+        x = line[x_key]
+        index = (line["step"] - 1) // width
         places[index] = (line["step"], x)
         for key, value in line.items():
             if _is_number(value) and not key.startswith("rms/"):
@@ -81,12 +88,14 @@ def read_run(result: Result, name: str, x_key: str) -> RunSummary:
         for key, held in bins.items()
         if not _NOT_PLOTTED.match(key)
     }
-    events, seconds = _events(directory), time_spent(directory)
+    events = _events(directory)
+    seconds = time_spent(directory)
     return RunSummary(name, result, series, latest, events, sorted(places.values()), seconds)
 
 
 def _events(directory: RunDirectory) -> list[Event]:
-    events, started = [], False
+    events = []
+    started = False
     for record in directory.events():
         kind = str(record.get("kind"))
         if kind == "start" and not started:

@@ -1,1 +1,1 @@
-"""A run on the disk: its directory, lock, records and history, and the checks before it starts. No torch."""
+"""A run on the disk: its directory, lock, records and history. No torch."""

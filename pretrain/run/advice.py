@@ -8,4 +8,4 @@ from pretrain.config import Config
 
 def resume_advice(command: str, path: Path | str, config: Config) -> str:
     trust = " --trust-plugins" if config.plugins else ""
-    return f"Go on with: pretrain {command} --resume {shlex.quote(str(path))}{trust}"
+    return f"Resume with: pretrain {command} --resume {shlex.quote(str(path))}{trust}"

@@ -18,7 +18,7 @@ from pretrain.config import Config
 from pretrain.config.private import may_hold_credential, shareable_history
 from pretrain.config.unchosen import read_unchosen, write_unchosen
 from pretrain.console import log
-from pretrain.errors import DirectoryLost, Failure, UserError, is_passing, retried
+from pretrain.errors import DirectoryLost, Failure, UserError, is_transient, retried
 from pretrain.files import DamagedFile, read_versioned, sync, write_atomically, write_versioned
 from pretrain.run import lock, records
 from pretrain.run.history import History
@@ -53,7 +53,8 @@ class Status:
 class RunDirectory:
     def __init__(self, path: Path | str, claim: str | None = None) -> None:
         """With the `claim` of a job, `writing` refuses once the directory is no longer that job's."""
-        self.path, self.claim = Path(path).expanduser(), claim
+        self.path = Path(path).expanduser()
+        self.claim = claim
         self.config_file = self.path / "config.yaml"
         self.history_file = self.path / "history.json"
         self.status_file = self.path / "status.json"
@@ -94,7 +95,7 @@ class RunDirectory:
         try:
             return self.config().model_fields_set <= set(yaml.safe_load(self.config_file.read_bytes()))
         except UserError as error:
-            if is_passing(error):
+            if is_transient(error):
                 raise
             return False
 
@@ -147,7 +148,8 @@ class RunDirectory:
 
     def status(self) -> Status:
         """The recorded status, brought up to date from the metrics and the lock."""
-        live, status = self.is_live(), self.recorded_status()
+        live = self.is_live()
+        status = self.recorded_status()
         if status.state == "running" and not live:
             error = "The job ended without a word: it was killed, or its machine went down."
             status = replace(status, state="failed", fault="machine", error=error)
@@ -197,7 +199,7 @@ class RunDirectory:
                 "directory's present path."
             )
 
-    def mend(self) -> None:
+    def remove_partial_files(self) -> None:
         """Clear away what a killed job has left half written. No rank may be running."""
         if self.events_file.exists():
             records.cut_after(self.events_file, math.inf)
@@ -272,7 +274,7 @@ def sweep_folders(jobs: Sequence[Sequence[str]]) -> list[str]:
     """A folder name for each job of a sweep, from the overrides that tell it from the others."""
     names: list[str] = []
     for index, job in enumerate(jobs):
-        own = [override for override in job if any(override not in other for other in jobs)]
-        name = "_".join(re.sub(r"[^\w.-]+", "-", override).strip("-.") for override in own)
+        swept = [override for override in job if any(override not in other for other in jobs)]
+        name = "_".join(re.sub(r"[^\w.-]+", "-", override).strip("-.") for override in swept)
         names.append(name if name and name not in names and len(name.encode()) <= 120 else str(index))
     return names

@@ -45,10 +45,12 @@ def shuffles_of(config: Config, corpus: "Corpus") -> dict[str, Shuffle]:
     }
 
 
-def carried(place: Place, files: Mapping[str, str], config: Config, corpus: "Corpus") -> Place:
+def remap_cursors(place: Place, files: Mapping[str, str], config: Config, corpus: "Corpus") -> Place:
     """The place under `config`, of a run that has been reading `files`."""
-    present, known = shuffles_of(config, corpus), set(files.values())
-    cursors, shuffles = dict(place.cursors), place.shuffles | present
+    present = shuffles_of(config, corpus)
+    known = set(files.values())
+    cursors = dict(place.cursors)
+    shuffles = place.shuffles | present
     begun = {name: _epochs_begun(place.cursors, name, old) for name, old in place.shuffles.items()}
     for name, now in present.items():
         old = place.shuffles.get(name)

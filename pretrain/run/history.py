@@ -9,7 +9,7 @@ from pretrain.checkpoint.manifest import Manifest
 from pretrain.config import Config
 from pretrain.config.changes import changes, covers, describe
 from pretrain.data.length import flops_per_token, tokens_through, total_steps
-from pretrain.run.epochs import Place, Shuffle, carried, shuffles_of
+from pretrain.run.epochs import Place, Shuffle, remap_cursors, shuffles_of
 
 if TYPE_CHECKING:
     from pretrain.data.corpus import Corpus
@@ -49,9 +49,12 @@ class Progress:
     def reset(self, parts: Collection[str]) -> "Progress":
         """As `checkpoint.reset` asks, for a branch."""
         afresh: dict[str, Any] = {}
-        afresh |= {"step": 0, "tokens": 0, "flops": 0, "losses": []} if "progress" in parts else {}
-        afresh |= {"cursors": {}} if "data" in parts else {}
-        afresh |= {"updates": 0} if "optimizer" in parts else {}
+        if "progress" in parts:
+            afresh |= {"step": 0, "tokens": 0, "flops": 0, "losses": []}
+        if "data" in parts:
+            afresh |= {"cursors": {}}
+        if "optimizer" in parts:
+            afresh |= {"updates": 0}
         return replace(self, **afresh)
 
 
@@ -114,7 +117,7 @@ class History:
             for name, stream in corpus.training.items():
                 if known and not any(file.content_hash in known for file in stream.files):
                     shuffles[name]["content"] = "other"
-        return carried(Place(self.cursors_after(progress), shuffles), segment.files, config, corpus)
+        return remap_cursors(Place(self.cursors_after(progress), shuffles), segment.files, config, corpus)
 
     def follow(
         self, progress: Progress, config: Config, files: dict[str, str], place: Place | None = None
@@ -156,8 +159,33 @@ class History:
             return recorded or History(
                 [Segment(manifest.step + 1, "start", manifest.config.to_dict(), {}, {})]
             )
-        own = History.from_dict(manifest.progress["history"])
-        return recorded if recorded and recorded.id == own.id else own
+        stored = History.from_dict(manifest.progress["history"])
+        return recorded if recorded and recorded.id == stored.id else stored
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """What a resume or a branch takes from its checkpoint. Preflight and the ranks both work it out here."""
+
+    history: History  # of the run that saved it
+    saved: Progress
+    progress: Progress  # from which the next step goes on
+    keeps_data_place: bool = True
+
+    @staticmethod
+    def of_resume(manifest: Manifest, recorded: History | None) -> "Continuation":
+        return Continuation(History.of(manifest, recorded), Progress.of(manifest), Progress.of(manifest))
+
+    @staticmethod
+    def of_branch(manifest: Manifest, reset: Collection[str]) -> "Continuation":
+        progress = Progress.of(manifest).reset(reset)
+        if manifest.bitmaps:  # the recorded losses are those of the model before it was pruned
+            progress.losses = []
+        return Continuation(History.of(manifest), Progress.of(manifest), progress, "data" not in reset)
+
+    def place(self, config: Config, corpus: "Corpus") -> Place | None:
+        """Where the next step reads. None: at the start of the data."""
+        return self.history.place_after(self.saved, config, corpus) if self.keeps_data_place else None
 
 
 def changed_files(old: Mapping[str, str], new: Mapping[str, str], most: int = 10) -> list[str]:

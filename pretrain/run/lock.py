@@ -104,7 +104,8 @@ def is_held(path: Path) -> bool:
 @contextmanager
 def hold(path: Path) -> Iterator[str]:
     """Yields the claim, which tells this holder from any other."""
-    claim, ended = secrets.token_hex(8), threading.Event()
+    claim = secrets.token_hex(8)
+    ended = threading.Event()
     with path.open("ab", buffering=0) as file:
         deadline = time.monotonic() + PATIENCE_S
         while not _try(file.fileno(), fcntl.LOCK_EX):
@@ -122,12 +123,14 @@ def hold(path: Path) -> Iterator[str]:
 
 def _outwait_lease(path: Path) -> str | None:
     """A holder that lives shows it by a renewal. Returns the claim that has run out."""
-    holder, deadline = _holder(path), time.monotonic() + LEASE_S / 4  # three renewals
+    holder = _holder(path)
+    deadline = time.monotonic() + LEASE_S / 4  # three renewals
     if _has_lease(holder):
         log.info("Waiting up to %g seconds for a sign of the job on %s.", LEASE_S / 4, holder.get("host"))
     while _has_lease(holder) and time.monotonic() < deadline:
         time.sleep(0.1)
-        before, holder = holder, _holder(path)
+        before = holder
+        holder = _holder(path)
         if _has_lease(holder) and holder != before:
             raise _refusal(path)
     return holder.get("claim")
@@ -135,7 +138,8 @@ def _outwait_lease(path: Path) -> str | None:
 
 def _take_over(path: Path, file: IO[bytes], former: str | None, claim: str) -> None:
     """Of jobs that start together, one makes the folder first: every file server sees to that."""
-    turn, deadline = path.with_name(f".{path.name}-turn"), time.monotonic() + RENEW_S
+    turn = path.with_name(f".{path.name}-turn")
+    deadline = time.monotonic() + RENEW_S
     try:
         while time.monotonic() < deadline:  # after which a killed job must have left it
             with suppress(FileExistsError):

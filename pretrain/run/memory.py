@@ -18,7 +18,8 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def memory_advice(config: Config, world_size: int) -> str:
     """The keys that still have something to give, cheapest first."""
-    train, parallel = config.train, config.parallel
+    train = config.train
+    parallel = config.parallel
     keys = []
     if (rows := min(train.micro_batch_size, train.global_batch)) > 1:
         keys.append(f"train.micro_batch={rows // 2}")

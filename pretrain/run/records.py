@@ -67,7 +67,8 @@ def _backwards(path: Path) -> Iterator[tuple[Record, int]]:
     if not path.exists():
         return
     with path.open("rb") as file:
-        end, reach = file.seek(0, 2), 2**16
+        end = file.seek(0, 2)
+        reach = 2**16
         while end > 0 and reach <= LONGEST_LINE:
             start = file.seek(max(0, end - reach))
             lines = file.read(end - start).splitlines(keepends=True)

@@ -10,7 +10,7 @@ from pretrain.checkpoint.manifest import read_complete, tokenizer_dir
 from pretrain.console import log
 from pretrain.data.corpus import open_corpus
 from pretrain.data.loader import Loader, Origin
-from pretrain.data.tokenizer import open_tokenizer
+from pretrain.data.tokenizer.loading import open_tokenizer
 from pretrain.errors import Failure, UserError
 from pretrain.run import records
 from pretrain.run.directory import RunDirectory
@@ -46,7 +46,7 @@ def roll_back(directory: RunDirectory, step: int, skip: int) -> str:
     with ExitStack() as stack:
         with _or_nothing(directory):
             stack.enter_context(directory.hold())
-            directory.mend()
+            directory.remove_partial_files()
         history, progress = _state_after(directory, step)
         message = f"Rolled back to step {step}."
         if skip:
@@ -102,7 +102,8 @@ def _can_start_over(history: History) -> bool:
 
 
 def _state_after(directory: RunDirectory, step: int) -> tuple[History, Progress]:
-    history, checkpoints = directory.history(), dict(list_checkpoints(directory.path))
+    history = directory.history()
+    checkpoints = dict(list_checkpoints(directory.path))
     if step in checkpoints:
         manifest = read_complete(checkpoints[step])
         return History.of(manifest, history), Progress.of(manifest)

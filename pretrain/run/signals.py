@@ -44,7 +44,8 @@ def handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
 class Signals:
     def __init__(self, is_guest: bool = False) -> None:
         """A guest runs in the process of `fit`'s caller, and must neither end it nor leave a trace in it."""
-        self.stop, self.is_guest = Stop.NO, is_guest
+        self.stop = Stop.NO
+        self.is_guest = is_guest
         self._first_interrupt = float("inf")
 
     def note(self, number: int, _frame: object = None) -> None:

@@ -22,7 +22,7 @@ class Start(NamedTuple):
 
 
 def decide_start(config: Config, recorded: History | None) -> Start:
-    """The run's own checkpoints outrank `checkpoint.load`, which outranks `model.init_from`."""
+    """The run's own checkpoints override `checkpoint.load`, which overrides `model.init_from`."""
     if list_checkpoints(config.run.dir):
         return Start("resume", config.run.dir)
     if load := config.checkpoint.load:
@@ -55,7 +55,8 @@ def check_checkpoints(directory: RunDirectory, recorded: History | None) -> None
         raise UserError(
             f"Cannot read {folder}{link}: {error.strerror}. Bring it back, or choose another run.dir."
         ) from None
-    beginning, saved = recorded.beginning if recorded else 0, 0
+    beginning = recorded.beginning if recorded else 0
+    saved = 0
     for event in directory.events():  # each of these leaves the run at a saved step, or at its beginning
         saved = event["step"] if event.get("kind") in ("save", "end", "rollback") else saved
     steps = [step for step, _ in list_checkpoints(directory.path)]

@@ -32,13 +32,17 @@ def versions(config: Config, torch_version: str) -> dict[str, Any]:
 
 
 def _checkouts(folders: Iterable[Path]) -> list[dict[str, Any]]:
-    found: dict[str, dict[str, Any]] = {}
+    checkouts: dict[str, dict[str, Any]] = {}
     for folder in folders:
         path, _, commit = (_git(folder, "rev-parse", "--show-toplevel", "HEAD") or "").rpartition("\n")
-        if path and path not in found:
+        if path and path not in checkouts:
             edits = _git(folder, "status", "--porcelain", "--untracked-files=no")
-            found[path] = {"path": path, "commit": commit, "dirty": None if edits is None else bool(edits)}
-    return list(found.values())
+            checkouts[path] = {
+                "path": path,
+                "commit": commit,
+                "dirty": None if edits is None else bool(edits),
+            }
+    return list(checkouts.values())
 
 
 def _git(folder: Path, *arguments: str) -> str | None:

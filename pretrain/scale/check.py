@@ -14,7 +14,7 @@ from pretrain.config import Config
 from pretrain.data.batch import Batch
 from pretrain.engine.engine import Engine
 from pretrain.optim.optimizer import Optimizer
-from pretrain.run.synthetic import random_batch
+from pretrain.preflight.synthetic import random_batch
 
 TOLERANCE = 0.25  # of a slope. A rate with the wrong power of the width is off by 0.5 or more
 RATE_SHARE = 0.25  # at the peak rate, with no warm-up, AdamW's first steps are chaotic
@@ -51,7 +51,8 @@ def _slope(sizes: list[int], values: list[float]) -> float:
 def check(
     axis: str, configs: dict[int, Config], steps: int, seeds: range, advance: Callable[[float], None]
 ) -> Check:
-    world, values = World.alone(), defaultdict(list)
+    world = World.alone()
+    values = defaultdict(list)
     for config in configs.values():
         runs = []
         for seed in seeds:
@@ -60,15 +61,17 @@ def check(
         for name in runs[0]:
             values[name].append(float(np.mean([run[name] for run in runs])))
     # What is frozen has no slope.
-    return Check(axis, list(configs), {name: each for name, each in values.items() if any(each)})
+    return Check(axis, list(configs), {name: samples for name, samples in values.items() if any(samples)})
 
 
 def _train(config: Config, world: World, steps: int) -> dict[str, float]:
     """The mean absolute value of each activation and of its change since the start, over layers and steps."""
     engine = Engine(config, world)
     engine.initialize()
-    optimizer, batch = Optimizer(engine), random_batch(config, 1, range(config.train.global_batch))
-    first, means = _activations(engine, batch), defaultdict[str, float](float)
+    optimizer = Optimizer(engine)
+    batch = random_batch(config, 1, range(config.train.global_batch))
+    first = _activations(engine, batch)
+    means = defaultdict[str, float](float)
     for step in range(1, steps + 1):
         optimizer.step(RATE_SHARE * config.optim.lr, engine.forward_backward(batch).grad_norm, step)
         for name, now in _activations(engine, batch).items():
@@ -79,7 +82,8 @@ def _train(config: Config, world: World, steps: int) -> dict[str, float]:
 
 def _activations(engine: Engine, batch: Batch) -> dict[str, Tensor]:
     embedding, *blocks, head = engine.units.values()
-    seen, dim = defaultdict[str, list[Tensor]](list), engine.config.model.dim
+    seen = defaultdict[str, list[Tensor]](list)
+    dim = engine.config.model.dim
 
     def note(name: str) -> Callable[..., None]:
         return lambda module, given, output: seen[name].append(output[:, :dim].clone())
@@ -89,10 +93,10 @@ def _activations(engine: Engine, batch: Batch) -> dict[str, Tensor]:
         seen["logits"].append(head.logits(given[0]))  # type: ignore[operator]
 
     hooks = [embedding.register_forward_hook(note("embedding")), head.register_forward_pre_hook(note_the_end)]
-    for path, module in (each for block in blocks for each in block.named_modules()):
+    for path, module in (module for block in blocks for module in block.named_modules()):
         if name := BRANCHES.get(path.rpartition(".")[2]):
             hooks.append(module.register_forward_hook(note(name)))
     engine.score(batch)
     for hook in hooks:
         hook.remove()
-    return {name: torch.stack(each) for name, each in seen.items()}
+    return {name: torch.stack(samples) for name, samples in seen.items()}

@@ -5,12 +5,14 @@ import math
 from pretrain.report.chart import HEIGHT, WIDTH, Chart, Line, Point, colour, draw
 from pretrain.scale.check import Check
 
-COLUMNS, CAPTION = 2, 24
+COLUMNS = 2
+CAPTION = 24
 STYLE = "text { font: 12px sans-serif; fill: #444 } .grid { stroke: #ddd; stroke-width: .7 }"
 
 
 def drawn(check: Check) -> str:
-    names, panels = [name for name in check.values if not name.endswith("_change")], []
+    names = [name for name in check.values if not name.endswith("_change")]
+    panels = []
     for index, name in enumerate(names):
         row, column = divmod(index, COLUMNS)
         place = f'x="{column * WIDTH}" y="{row * (HEIGHT + CAPTION)}"'
@@ -23,11 +25,13 @@ def drawn(check: Check) -> str:
 
 
 def _panel(check: Check, name: str) -> str:
-    lines, captions = [], []
+    lines = []
+    captions = []
     for style, key in enumerate(key for key in (name, f"{name}_change") if key in check.values):
         pairs = zip(check.sizes, check.values[key], strict=True)
         points = [Point(size, y, y, y) for size, y in pairs if 0 < y < math.inf]
-        lines += [Line(key, style, points)] if points else []
+        if points:
+            lines += [Line(key, style, points)]
         text = f"{key}: slope {check.slopes[key]:+.2f}{', failed' * (key in check.failed)}"
         captions.append(f'<tspan dx="16" fill="{colour(style)}">{text}</tspan>')
     chart = draw(Chart(name, lines, from_zero=True, against=check.axis), check.axis) if lines else ""

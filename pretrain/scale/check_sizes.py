@@ -7,7 +7,8 @@ from pretrain.config import Config
 from pretrain.config.model import ModelConfig, nearest_divisor
 from pretrain.errors import UserError
 
-ROWS, LENGTH = 2, 16  # of the one batch. With fewer tokens than features, a layer behaves as a wide one does
+ROWS = 2
+LENGTH = 16  # of the one batch. With fewer tokens than features, a layer behaves as a wide one does
 
 
 def at_width(model: ModelConfig, dim: int) -> dict[str, Any]:
@@ -37,7 +38,8 @@ def at_width(model: ModelConfig, dim: int) -> dict[str, Any]:
 
 def sized(config: Config, axis: str, size: int) -> Config:
     """In one process and in fp32, at a constant rate and with no decay. `axis` is `width` or `depth`."""
-    model, undecayed = config.model, config.optim.groups.model_dump()
+    model = config.model
+    undecayed = config.optim.groups.model_dump()
     changes: dict[str, Any] = {
         **method_changes(model, lambda method: method.after_training()),
         "model.init_from": None,

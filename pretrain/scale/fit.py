@@ -24,10 +24,10 @@ def comparable(results: dict[str, Result]) -> list[Result]:
     finished = {name: run for name, run in results.items() if is_usable(run)}
     names = list(finished)
     for name in names[1:]:
-        if found := _data_differences(finished[names[0]], finished[name]):
+        if differences := _data_differences(finished[names[0]], finished[name]):
             raise UserError(
                 f"{names[0]} and {name} are on different data, so their losses follow different laws:\n  "
-                + "\n  ".join(found)
+                + "\n  ".join(differences)
                 + "\nFit only runs with the same data, tokenizer and validation."
             )
     continued = [name for name, run in finished.items() if _began_from_weights(run)]
@@ -52,9 +52,9 @@ def is_usable(run: Result) -> bool:
 
 
 def _data_differences(one: Result, other: Result) -> list[str]:
-    found = changes(one.config, other.config)
-    found = {key: pair for key, pair in found.items() if covers(["data", "train.objective"], key)}
-    lines = describe(found | validation_changes(one.config, other.config))
+    changed = changes(one.config, other.config)
+    changed = {key: pair for key, pair in changed.items() if covers(["data", "train.objective"], key)}
+    lines = describe(changed | validation_changes(one.config, other.config))
     return lines or edited_files(one, other) or edited_validation(one, other)
 
 
@@ -62,7 +62,8 @@ def fit_runs(runs: Sequence[Result], budget: float | None) -> dict[str, Any]:
     """What `pretrain scale fit --json` prints. The default budget is the largest run's."""
     table = np.array([(run.parameters, run.tokens, run.val_loss, run.flops) for run in runs], float)
     parameters, tokens, losses, flops = table.reshape(-1, 4).T
-    law, budget = fit_law(parameters, tokens, losses), budget or float(flops.max())
+    law = fit_law(parameters, tokens, losses)
+    budget = budget or float(flops.max())
     size, length, edge = _best_size(law, budget, parameters, tokens, flops)
     low, high = law.interval(size, length)
     prediction = {"flops": budget, "loss": float(law.loss(size, length)), "low": low, "high": high}

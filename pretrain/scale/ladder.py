@@ -45,7 +45,8 @@ def rungs(base: Config, dim: int, layers: int, budgets: Sequence[float]) -> list
     runs: list[Config] = []
     for budget in sorted(set(budgets)):
         config = sized.replace({"train.flops": budget})
-        steps, before = total_steps(config), runs[-1] if runs else None
+        steps = total_steps(config)
+        before = runs[-1] if runs else None
         warmup = in_steps((before or config).schedule.warmup, steps)
         stable = steps - in_steps(config.schedule.decay, steps)
         name = f"dim-{dim}_layers-{layers}_flops-{budget:g}".replace("+", "")

@@ -59,7 +59,8 @@ def _gradient(constants: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def fit_law(parameters: ArrayLike, tokens: ArrayLike, losses: ArrayLike) -> Law:
     """Least squares on the log loss. E, A and B are linear, so a grid of exponents gives the best start."""
-    counts, observed = np.stack([parameters, tokens], -1).astype(float), np.asarray(losses, float)
+    counts = np.stack([parameters, tokens], -1).astype(float)
+    observed = np.asarray(losses, float)
     _check_spread(counts)
     units = np.exp(np.log(counts).mean(0))
     sizes = counts / units
@@ -70,15 +71,15 @@ def fit_law(parameters: ArrayLike, tokens: ArrayLike, losses: ArrayLike) -> Law:
         return error, [*linear, *exponents]
 
     grid = np.geomspace(0.05, 2, 12)
-    found = optimize.least_squares(
+    solution = optimize.least_squares(
         lambda constants: np.log(_loss(constants, sizes) / observed),
         min(map(start, itertools.product(grid, grid)))[1],
         lambda constants: _gradient(constants, sizes),
         bounds=([0, 0, 0, EXPONENTS[0], EXPONENTS[0]], [np.inf] * 3 + [EXPONENTS[1]] * 2),
     )
-    inverse = np.linalg.pinv(found.jac)
-    variance = 2 * found.cost / (len(sizes) - CONSTANTS)
-    return Law(units, found.x, variance * inverse @ inverse.T, -found.fun)
+    inverse = np.linalg.pinv(solution.jac)
+    variance = 2 * solution.cost / (len(sizes) - CONSTANTS)
+    return Law(units, solution.x, variance * inverse @ inverse.T, -solution.fun)
 
 
 def _check_spread(counts: np.ndarray) -> None:

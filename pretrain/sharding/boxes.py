@@ -23,7 +23,8 @@ class Box(NamedTuple):
         return math.prod(self.shape)
 
     def intersect(self, other: "Box") -> "Box | None":
-        start, stop = tuple(map(max, self.start, other.start)), tuple(map(min, self.stop, other.stop))
+        start = tuple(map(max, self.start, other.start))
+        stop = tuple(map(min, self.stop, other.stop))
         return Box(start, stop) if all(map(int.__lt__, start, stop)) else None
 
     def within(self, outer: "Box") -> tuple[slice, ...]:
@@ -44,7 +45,8 @@ class Box(NamedTuple):
         """Elements `first` up to `last` in row-major order: a row's end, whole rows, and a row's start."""
         if first >= last:
             return []
-        row_size, origin = math.prod(self.shape[axis + 1 :]), self.start[axis]
+        row_size = math.prod(self.shape[axis + 1 :])
+        origin = self.start[axis]
         row, column = divmod(first, row_size)
         rows = (last - first) // row_size if column == 0 else 0
         if rows:

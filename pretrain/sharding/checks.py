@@ -14,7 +14,8 @@ AXES = ("tp", "cp", "pp", "ep")
 
 
 def layout_problem(config: Config, world_size: int) -> str | None:
-    model, parallel = config.model, config.parallel
+    model = config.model
+    parallel = config.parallel
     tp, cp, pp, ep = (getattr(parallel, axis) for axis in AXES)
     dp, left_over = divmod(world_size, tp * cp * pp)
     narrowest = min(model.ffn_dim, model.expert_width, model.vocab_size or tp)
@@ -31,15 +32,18 @@ def layout_problem(config: Config, world_size: int) -> str | None:
         return f"parallel.cp={cp} cuts {2 * cp} chunks, more than data.seq_len={shortest}."
     if cp > 1 and parallel.cp_method == "ulysses":
         heads = model.heads // tp
-        most, split = math.gcd(cp, heads), f"parallel.cp={cp} and model.heads / parallel.tp = {heads}"
+        most = math.gcd(cp, heads)
+        split = f"parallel.cp={cp} and model.heads / parallel.tp = {heads}"
         if most == 1:
             return f"parallel.cp_method=ulysses needs a common factor of {split}, unlike cp_method=ring."
         if most % (parallel.ulysses_size or 1):
             return f"parallel.ulysses_size={parallel.ulysses_size} must divide both {split}, as {most} does."
     if stage_count(config) > model.layers:
         is_v = parallel.pp_schedule == "zbv"
-        each = "2 (parallel.pp_schedule=zbv)" if is_v else f"parallel.interleave={parallel.interleave}"
-        return f"parallel.pp={pp} × {each} makes more stages than model.layers={model.layers}."
+        per_rank_text = (
+            "2 (parallel.pp_schedule=zbv)" if is_v else f"parallel.interleave={parallel.interleave}"
+        )
+        return f"parallel.pp={pp} × {per_rank_text} makes more stages than model.layers={model.layers}."
     if schedule_of(config) != "1f1b" and config.train.compile:
         return (
             f"parallel.pp_schedule={parallel.pp_schedule} splits backward, which train.compile makes one "
@@ -66,7 +70,8 @@ def with_parallel(config: Config, **changes: object) -> Config:
 
 def working_layouts(config: Config, world_size: int) -> Iterator[Config]:
     """Every choice of the four axes that works, with `interleave` and `shard_size` lowered to suit."""
-    model, parallel = config.model, config.parallel
+    model = config.model
+    parallel = config.parallel
     for tp in divisors(math.gcd(world_size, model.heads)):
         for pp, ep in itertools.product(divisors(world_size // tp), divisors(model.moe.experts or 1)):
             for cp in divisors(world_size // (tp * pp)):

@@ -31,7 +31,9 @@ class Cuts:
     def shards_of(self, name: str, top: int, bottom: int) -> range:
         """The shards that hold any of the tensor's rows from `top` up to `bottom`."""
         box = self.boxes[name]
-        top, bottom, row = max(top, box.start[0]), min(bottom, box.stop[0]), math.prod(box.shape[1:])
+        top = max(top, box.start[0])
+        bottom = min(bottom, box.stop[0])
+        row = math.prod(box.shape[1:])
         first, end = (self.offsets[name] + (edge - box.start[0]) * row for edge in (top, bottom))
         return range(first // self.shard_length, -(-end // self.shard_length)) if first < end else range(0)
 
@@ -75,7 +77,8 @@ def cut_evenly(specs: Sequence[TensorSpec], boxes: dict[str, Box], shards: int) 
 
 def cut_between_tensors(specs: Sequence[TensorSpec], boxes: dict[str, Box], shards: int, turn: int) -> Cuts:
     """Whole slabs to each shard, largest first. `turn` rotates the shards, to even out equal layers."""
-    filled, places = [0] * min(shards, len(specs)), []
+    filled = [0] * min(shards, len(specs))
+    places = []
     for slab in sorted(_slabs(specs, boxes), key=lambda slab: -sum(slab.values())):
         emptiest = filled.index(min(filled))
         places.append((slab, (emptiest + turn) % shards, filled[emptiest]))
@@ -97,7 +100,8 @@ def _halved_between_tensors(even: Cuts) -> Cuts:
 
 def cut_for_owners(specs: Sequence[TensorSpec], boxes: dict[str, Box], shards: int, turn: int) -> Cuts:
     """Keep matrices whole if the padding costs less than gathering them to owners, about 2 / (3 · shards)."""
-    even, whole = cut_evenly(specs, boxes, shards), cut_between_tensors(specs, boxes, shards, turn)
+    even = cut_evenly(specs, boxes, shards)
+    whole = cut_between_tensors(specs, boxes, shards, turn)
     if shards == 2:
         whole = min(whole, _halved_between_tensors(even), key=lambda cuts: cuts.shard_length)
     padding = whole.shard_length / even.shard_length - 1

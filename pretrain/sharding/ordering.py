@@ -18,13 +18,14 @@ def find_stall(queues: Sequence[Sequence[Sequence[Meeting]]]) -> str | None:
     while any(waiting):
         moved = False
         for queue in waiting:
-            for meeting in list(queue[0]) if queue else []:
-                if all(waiting[rank] and meeting in waiting[rank][0] for rank in meeting.ranks):
-                    moved = True
-                    for rank in meeting.ranks:
-                        waiting[rank][0].remove(meeting)
-                        if not waiting[rank][0]:
-                            waiting[rank].popleft()
+            if queue:
+                for meeting in list(queue[0]):
+                    if all(waiting[rank] and meeting in waiting[rank][0] for rank in meeting.ranks):
+                        moved = True
+                        for rank in meeting.ranks:
+                            waiting[rank][0].remove(meeting)
+                            if not waiting[rank][0]:
+                                waiting[rank].popleft()
         if not moved:
             return "; ".join(
                 f"rank {rank} waits in {queue[0][0].label}" for rank, queue in enumerate(waiting) if queue

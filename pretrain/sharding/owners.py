@@ -84,30 +84,36 @@ class Ownership:
 
     def _homes(self, name: str) -> Iterator[tuple[int, list[int], int]]:
         """Each matrix that lies whole in a shard: its index, its part's sharers, and that shard."""
-        plan, height = self._plan, self._heights[name]
+        plan = self._plan
+        height = self._heights[name]
         bucket = plan.bucket_of(name)
-        parts, tp_parts = plan.sharers(bucket), bucket.split.tp_parts
+        parts = plan.sharers(bucket)
+        tp_parts = bucket.split.tp_parts
         for tp_part in range(tp_parts):
             cuts = plan.cuts(bucket, parts[tp_part][0])  # all parts along `ep` are cut alike
-            box, whole = cuts.boxes[name], []
+            box = cuts.boxes[name]
+            whole = []
             rows, *rest = box.shape
             if (*rest,) == plan.specs[name].shape[1:] and height * math.prod(rest) <= cuts.shard_length:
                 for index in range(math.ceil(box.start[0] / height), box.stop[0] // height):
                     shards = cuts.shards_of(name, index * height, (index + 1) * height)
-                    whole += [(index, shards[0])] if len(shards) == 1 else []
+                    if len(shards) == 1:
+                        whole += [(index, shards[0])]
             for ep_part, ranks in enumerate(parts[tp_part::tp_parts]):
                 yield from ((ep_part * rows + index, ranks, shard) for index, shard in whole)
 
     def _assign(self, stage: range) -> int:
         """A matrix that lies whole on a rank stays there. The others then fill up the idlest ranks."""
-        plan, firsts = self._plan, {name: self._matrix(name, 0) for name in self._heights}
+        plan = self._plan
+        firsts = {name: self._matrix(name, 0) for name in self._heights}
         costs = {name: (matrix.cost, matrix.box.size) for name, matrix in firsts.items()}
         load, rounds, filled = (Counter[int]() for _ in range(3))
 
         def give(name: str, index: int, heap: list[tuple[int, int]], primary: int | None) -> None:
             while heap[0][0] != load[heap[0][1]]:  # loads only grow, so an entry is renewed when it surfaces
                 heapq.heapreplace(heap, (load[heap[0][1]], heap[0][1]))
-            owner, (cost, size) = heap[0][1], costs[name]
+            owner = heap[0][1]
+            (cost, size) = costs[name]
             load[owner] += cost
             if owner != primary:
                 if filled[owner] and filled[owner] + size > ROUND_ELEMENTS:
@@ -120,7 +126,8 @@ class Ownership:
         heaps: dict[tuple, list[tuple[int, int]]] = {}
         for name in names:
             bucket = plan.bucket_of(name)
-            shards, primary = plan.shard_count(bucket), plan.primary(bucket)
+            shards = plan.shard_count(bucket)
+            primary = plan.primary(bucket)
             for index, ranks, shard in self._homes(name):
                 if (key := (bucket.split, ranks[shard])) not in heaps:
                     heaps[key] = [(0, rank) for rank in ranks[shard::shards]]
@@ -140,18 +147,21 @@ class Ownership:
                     yield self._matrix(name, index), owner, number
 
     def route(self, matrix: Matrix, owner: int) -> Route:
-        plan, name = self._plan, matrix.name
+        plan = self._plan
+        name = matrix.name
         bucket = plan.bucket_of(name)
-        own, primary = plan.shard_index(bucket, owner).replica, plan.primary(bucket)
-        holders = {replica: plan.holders(name, matrix.box, replica) for replica in {own, primary}}
-        gather = [Move(name, box, rank, owner) for rank, box, _ in holders[own]]
+        this_replica = plan.shard_index(bucket, owner).replica
+        primary = plan.primary(bucket)
+        holders = {replica: plan.holders(name, matrix.box, replica) for replica in {this_replica, primary}}
+        gather = [Move(name, box, rank, owner) for rank, box, _ in holders[this_replica]]
         return Route(
             matrix, owner, gather, [Move(name, box, owner, rank) for rank, box, _ in holders[primary]]
         )
 
     def rounds(self, rank: int) -> list[Round]:
         """Only the moves that start or end at this rank."""
-        plan, rounds = self._plan, [Round([], [], []) for _ in range(self._round_count)]
+        plan = self._plan
+        rounds = [Round([], [], []) for _ in range(self._round_count)]
         for matrix, _, number in self.matrices(rank):
             if number is not None:
                 route = self.route(matrix, rank)
@@ -159,7 +169,8 @@ class Ownership:
                 rounds[number].gather.extend(route.gather)
                 rounds[number].scatter.extend(route.scatter)
         for name, box, primary in (held for held in plan.state(rank) if held.name in self._heights):
-            bucket, height = plan.bucket_of(name), self._heights[name]
+            bucket = plan.bucket_of(name)
+            height = self._heights[name]
             replica = plan.shard_index(bucket, rank).replica
             for index in range(box.start[0] // height, math.ceil(box.stop[0] / height)):
                 owner, number = self._places[name][index]

@@ -45,8 +45,8 @@ def schedule_of(config: Config) -> str:
 
 def stage_count(config: Config) -> int:
     parallel = config.parallel
-    each = 2 if parallel.pp_schedule == "zbv" else parallel.interleave
-    return parallel.pp * each if parallel.pp > 1 else 1
+    stages_per_rank = 2 if parallel.pp_schedule == "zbv" else parallel.interleave
+    return parallel.pp * stages_per_rank if parallel.pp > 1 else 1
 
 
 def stage_rank(stage: int, ranks: int, schedule: str) -> int:
@@ -61,7 +61,8 @@ def balance_stages(costs: list[int], stages: int) -> list[range]:
     """
 
     def fill(limit: float, even: bool) -> list[range]:
-        runs, stop = [], len(costs)
+        runs = []
+        stop = len(costs)
         for before in reversed(
             range(1, stages)
         ):  # from the head backwards; `before` stages are still to fill
@@ -95,12 +96,14 @@ def compute_order(
 
 def _1f1b_order(rank: int, ranks: int, stages: int, micro_batches: int) -> list[Compute]:
     """Interleaved as in arXiv 2104.04473 when a rank has several stages."""
-    own = range(rank, stages, ranks)
+    local_stages = range(rank, stages, ranks)
     rounds = [range(first, first + ranks) for first in range(0, micro_batches, ranks)]
-    forwards = [Compute(False, stage, index) for batch in rounds for stage in own for index in batch]
-    backwards = [Compute(True, stage, index) for batch in rounds for stage in own[::-1] for index in batch]
+    forwards = [Compute(False, stage, index) for batch in rounds for stage in local_stages for index in batch]
+    backwards = [
+        Compute(True, stage, index) for batch in rounds for stage in local_stages[::-1] for index in batch
+    ]
     later_ranks = ranks - rank - 1
-    warmup = later_ranks if len(own) == 1 else 2 * later_ranks + stages - ranks
+    warmup = later_ranks if len(local_stages) == 1 else 2 * later_ranks + stages - ranks
     steady = [compute for pair in zip(forwards[warmup:], backwards, strict=False) for compute in pair]
     return forwards[:warmup] + steady + backwards[len(steady) // 2 :]
 
@@ -113,7 +116,8 @@ def _with_weight_gradients(order: list[Work], delay: int) -> list[Work]:
         merged.append(action)
         if isinstance(action, Compute) and action.backward:
             waiting.append(WeightGradients(action.stage, action.micro_batch))
-            merged += [waiting.popleft()] if len(waiting) > delay else []
+            if len(waiting) > delay:
+                merged += [waiting.popleft()]
     return [*merged, *waiting]
 
 
@@ -133,19 +137,24 @@ def _v_order(rank: int, ranks: int, micro_batches: int) -> list[Work]:
 def _play(orders: list[list[Work]], stages: int, backward_ticks: int) -> dict[Work, range]:
     """When each action runs on an ideal clock, on which all but a backward pass take one tick."""
     times: dict[Work, range] = {}
-    done, clock = [0] * len(orders), [0] * len(orders)
+    done = [0] * len(orders)
+    clock = [0] * len(orders)
     while len(times) < sum(map(len, orders)):
         known = len(times)
         for rank, order in enumerate(orders):
             while done[rank] < len(order):
-                action, start, ticks = order[done[rank]], clock[rank], 1
+                action = order[done[rank]]
+                start = clock[rank]
+                ticks = 1
                 if isinstance(action, Compute):
-                    feeder, ticks = action.shifted(-1), backward_ticks if action.backward else 1
+                    feeder = action.shifted(-1)
+                    ticks = backward_ticks if action.backward else 1
                     if feeder in times:
                         start = max(start, times[feeder].stop)
                     elif 0 <= feeder.stage < stages:
                         break
-                times[action], clock[rank] = range(start, start + ticks), start + ticks
+                times[action] = range(start, start + ticks)
+                clock[rank] = start + ticks
                 done[rank] += 1
         assert len(times) > known, "the pipeline order waits on itself"
     return times
@@ -185,14 +194,17 @@ def pipeline_schedule(
     ]
     for action, span in times.items():
         if isinstance(action, Compute) and (fed := action.shifted(1)) in times:
-            source, target = (stage_rank(each.stage, ranks, schedule) for each in (action, fed))
+            source, target = (stage_rank(candidate.stage, ranks, schedule) for candidate in (action, fed))
             if source != target:  # at the tip of the V, a rank feeds itself
                 exchanges[source][span.stop].sends.append(fed)
                 exchanges[target][span.stop].receives.append(fed)
 
     tables = []
-    for order, own in zip(orders, exchanges, strict=True):
-        timed: list[tuple[int, Action]] = [*own.items(), *((times[each].start, each) for each in order)]
+    for order, rank_order in zip(orders, exchanges, strict=True):
+        timed: list[tuple[int, Action]] = [
+            *rank_order.items(),
+            *((times[planned].start, planned) for planned in order),
+        ]
         timed.sort(key=lambda pair: pair[0])  # ties: exchange first
         tables.append([action for _, action in timed])
     return tables

@@ -131,7 +131,7 @@ class Plan:
         return box
 
     def units_of(self, pp_rank: int) -> list[int]:
-        return [unit for unit, own in self._pp_rank.items() if own == pp_rank]
+        return [unit for unit, rank_units in self._pp_rank.items() if rank_units == pp_rank]
 
     def buckets_of(self, rank: int) -> list[BucketPlan]:
         pp_rank = self.mesh.place(rank).pp
@@ -147,7 +147,8 @@ class Plan:
         return self._sharers[split]
 
     def _sharer_count(self, bucket: BucketPlan) -> int:
-        mesh, split = self.mesh, bucket.split
+        mesh = self.mesh
+        split = bucket.split
         return len(split.pp_ranks) * (mesh.dp // split.ep_parts) * mesh.cp * (mesh.tp // split.tp_parts)
 
     def shard_count(self, bucket: BucketPlan) -> int:
@@ -168,8 +169,11 @@ class Plan:
         return [ranks[shard::size] for ranks in parts for shard in range(size)]
 
     def shard_index(self, bucket: BucketPlan, rank: int) -> ShardIndex:
-        mesh, split, place = self.mesh, bucket.split, self.mesh.place(rank)
-        data_ranks, tp_ranks = mesh.dp // split.ep_parts, mesh.tp // split.tp_parts
+        mesh = self.mesh
+        split = bucket.split
+        place = self.mesh.place(rank)
+        data_ranks = mesh.dp // split.ep_parts
+        tp_ranks = mesh.tp // split.tp_parts
         position = split.pp_ranks.index(place.pp) * data_ranks + place.dp // split.ep_parts
         position = (position * mesh.cp + place.cp) * tp_ranks + place.tp % tp_ranks
         replica, shard = divmod(position, self.shard_count(bucket))
@@ -190,7 +194,8 @@ class Plan:
         """The boxes whose master weights and optimizer state a rank keeps."""
         boxes = []
         for bucket in self.buckets_of(rank):
-            index, layout = self.shard_index(bucket, rank), self.cuts(bucket, rank)
+            index = self.shard_index(bucket, rank)
+            layout = self.cuts(bucket, rank)
             primary = index.replica == self.primary(bucket)
             for name in layout.boxes:
                 boxes += [StateBox(name, box, primary) for box in layout.state_boxes(name, index.shard)]
@@ -198,12 +203,18 @@ class Plan:
 
     def holders(self, name: str, within: Box | None = None, replica: int | None = None) -> list[Holder]:
         """The same as `state`, for one tensor and all ranks; or for some whole rows of it and one replica."""
-        bucket, shape = self._bucket_of[name], self.specs[name].shape
-        within, shards, split = within or Box.whole(shape), self.shard_count(bucket), bucket.split
-        top, bottom, experts = within.start[0], within.stop[0], shape[0] // split.ep_parts
+        bucket = self._bucket_of[name]
+        shape = self.specs[name].shape
+        within = within or Box.whole(shape)
+        shards = self.shard_count(bucket)
+        split = bucket.split
+        top = within.start[0]
+        bottom = within.stop[0]
+        experts = shape[0] // split.ep_parts
         parts = self.sharers(bucket)[top // experts * split.tp_parts : -(-bottom // experts) * split.tp_parts]
         replicas = range(self.replica_count(bucket)) if replica is None else [replica]
-        holders, primary = [], self.primary(bucket)
+        holders = []
+        primary = self.primary(bucket)
         for ranks in parts:
             layout = self.cuts(bucket, ranks[0])
             for shard in layout.shards_of(name, top, bottom):

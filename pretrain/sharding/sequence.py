@@ -11,12 +11,12 @@ from pretrain.sharding.mesh import Mesh
 def micro_batch_rows(global_rows: int, micro_batch: int, dp: int, dp_rank: int) -> list[range]:
     """A data rank's rows, in as many micro-batches as the busiest rank needs. Some may be empty."""
     count = max(1, -(-len(share(global_rows, dp, 0)) // micro_batch))
-    own = len(share(global_rows, dp, dp_rank))
-    return [share(own, count, index) for index in range(count)]
+    local_rows = len(share(global_rows, dp, dp_rank))
+    return [share(local_rows, count, index) for index in range(count)]
 
 
 def padded_length(seq_len: int, config: Config, mesh: Mesh) -> int:
-    """Filler at a sequence's end makes every split equal. Attention is causal, so no real token sees it."""
+    """Padding at a sequence's end makes every split equal. Attention is causal, so no real token sees it."""
     parallel = config.parallel
     slices = mesh.tp * parallel.sequence_chunks if mesh.tp > 1 and parallel.sequence else 1
     multiple = slices * (2 * mesh.cp if mesh.cp > 1 else 1)

@@ -33,7 +33,8 @@ class Callbacks:
     """All the callbacks in force, as one."""
 
     def __init__(self, config: Config, is_leader: bool) -> None:
-        self._run_dir, self._saving = config.run.dir, list[int]()
+        self._run_dir = config.run.dir
+        self._saving = list[int]()
         self._latest: int | None = None
         self._all = {name: _made(name) for name in in_force(config, CALLBACKS)} if is_leader else {}
         for callback in self._all.values():
@@ -46,13 +47,14 @@ class Callbacks:
     def step(self, line: dict[str, Any]) -> None:
         self._tell_saves()
         for name, callback in self._all.items():
-            callback.on_step(own := dict(line))
-            line |= {str(key): _plain(name, key, value) for key, value in own.items() if key not in line}
+            callback.on_step(copied := dict(line))
+            line |= {str(key): _plain(name, key, value) for key, value in copied.items() if key not in line}
 
     def saving(self, step: int) -> None:
         """A save has begun in the background."""
         self._latest = step
-        self._saving += [step] if self._all else []
+        if self._all:
+            self._saving += [step]
         self._tell_saves()
 
     def last_saved(self, step: int) -> None:

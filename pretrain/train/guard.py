@@ -62,7 +62,9 @@ class Guard:
     """It decides from the step's result alone, which is the same on all ranks, signals and clocks too."""
 
     def __init__(self, run: Run, signals: Signals) -> None:
-        self.run, self.signals, self.config = run, signals, run.config.guard
+        self.run = run
+        self.signals = signals
+        self.config = run.config.guard
         self.stop = Stop.NO
         self.alarm: str | None = None  # the spike that stopped the run
         self._last_save = time.monotonic()
@@ -79,14 +81,16 @@ class Guard:
         )
 
     def agree(self, step: int, result: StepResult) -> StepDecision:
-        saving, hosts = self.run.config.checkpoint, result.hosts
+        saving = self.run.config.checkpoint
+        hosts = result.hosts
         self.stop = Stop(hosts.stop)
         if hosts.save_failed:  # a full disk must not go unnoticed until the next save
             self.run.saver.wait()
 
         action, cause = self._judge(step, result)
         if action == "stop":
-            self.stop, self.alarm = Stop.REQUESTED, cause
+            self.stop = Stop.REQUESTED
+            self.alarm = cause
         due = bool(hosts.save_overdue) or (saving.every > 0 and step % saving.every == 0)
         # Saves of a run that keeps skipping would only push out the checkpoints from before its trouble.
         due = due and (action == "update" or self._skips_before(step) == 0)
@@ -109,10 +113,8 @@ class Guard:
             return "skip", ""
         if finite and not any(result.source_tokens):  # no token was scored, so there is nothing to judge
             return "update", ""
-        was_in_spike, self._in_spike = (
-            self._in_spike,
-            not (finite and loss <= spike_threshold(losses, self.config)),
-        )
+        was_in_spike = self._in_spike
+        self._in_spike = not (finite and loss <= spike_threshold(losses, self.config))
         if not finite:
             cause = f"Step {step} has loss {loss:.4g} and gradient norm {grad_norm:.4g}."
         elif self._in_spike:

@@ -13,12 +13,15 @@ from pretrain.train.validation import validate
 
 def train(run: Run, guard: Guard, metrics: Metrics, callbacks: Callbacks) -> None:
     """Up to the run's last step, or until the ranks agree to stop. The caller saves the final state."""
-    config, replay, optimizer = run.config, Replay(run), run.optimizer
+    config = run.config
+    replay = Replay(run)
+    optimizer = run.optimizer
     run.engine.prefetch_from(run.peek_batch)
     for step in run.remaining_steps():
         if step == 1:
             metrics.record_initial(validate(run, 0))
-        lr, count = learning_rate(config, step, run.total_steps, run.total_tokens), run.progress.updates + 1
+        lr = learning_rate(config, step, run.total_steps, run.total_tokens)
+        count = run.progress.updates + 1
         momentum = momentum_at(config, count, lr, step, run.total_steps, run.total_tokens)
         with profiled(run, step), metrics.timing(step):
             result = replay.forward_backward(run.batch(step))

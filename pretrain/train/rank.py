@@ -11,21 +11,21 @@ from dataclasses import replace
 import torch
 
 from pretrain.arch.model import parameter_count
-from pretrain.arch.transfer import describe_groups
+from pretrain.arch.mup import describe_groups
 from pretrain.comm import environment
 from pretrain.comm.world import World
 from pretrain.config import Config
 from pretrain.console import log
 from pretrain.engine.fp8 import announce
-from pretrain.errors import BadHost, Failure, MachineFault, UserError, classified, is_passing, is_supervised
+from pretrain.errors import BadHost, Failure, MachineFault, UserError, classified, is_supervised, is_transient
 from pretrain.optim.peak import peak_rate
 from pretrain.plugins.blame import is_lost_peer
 from pretrain.plugins.loading import plugin_error
+from pretrain.preflight.layout import NEXT_LAYOUT, with_layout
+from pretrain.preflight.resolve import Job
 from pretrain.run.advice import resume_advice
 from pretrain.run.directory import Fault, RunDirectory, State
-from pretrain.run.layout import NEXT_LAYOUT, with_layout
 from pretrain.run.memory import is_out_of_memory, memory_advice
-from pretrain.run.preflight import Job
 from pretrain.run.signals import Signals, Stop
 from pretrain.run.versions import versions
 from pretrain.train.callbacks import Callbacks
@@ -38,7 +38,8 @@ from pretrain.train.watchdog import Watchdog
 
 def train_rank(job: Job, signals: Signals) -> None:
     config = job.config
-    rank, size = environment.launched_rank(), environment.launched_size()
+    rank = environment.launched_rank()
+    size = environment.launched_size()
     may_exit = size > 1 or not signals.is_guest  # other ranks would wait for ever
     directory = RunDirectory(config.run.dir, job.claim)
     directory.check_claim()
@@ -56,7 +57,8 @@ def train_rank(job: Job, signals: Signals) -> None:
             run = later.enter_context(closing(Run(job, world, watchdog)))
             later.callback(run.engine.graphs.close)
             later.callback(_let_save_finish, run)
-            guard, first = Guard(run, signals), run.progress.step
+            guard = Guard(run, signals)
+            first = run.progress.step
             callbacks = Callbacks(run.config, run.is_leader and first < run.last_step)
             if first < run.last_step:
                 _announce(run)
@@ -83,7 +85,9 @@ def train_rank(job: Job, signals: Signals) -> None:
 
 
 def _announce(run: Run) -> None:
-    config, step, mesh = run.config, run.progress.step, run.engine.plan.mesh
+    config = run.config
+    step = run.progress.step
+    mesh = run.engine.plan.mesh
     axes = [f"{axis} {getattr(mesh, axis)}" for axis in ("pp", "dp", "cp", "tp") if getattr(mesh, axis) > 1]
     ranks = f"{mesh.size} ranks ({', '.join(axes)})" if axes else "1 rank"
     message = (
@@ -92,7 +96,8 @@ def _announce(run: Run) -> None:
         f"{run.engine.dtype_name}, {run.world.device.type}, {ranks}"
     )
     log.info("%s", message)
-    model, transfer = config.model, config.optim.transfer
+    model = config.model
+    transfer = config.optim.transfer
     if model.base_dim or model.base_layers or transfer.base_batch or transfer.base_tokens:
         log.info("%s", describe_groups(config, peak_rate(config, run.total_steps, run.total_tokens)))
     if config.train.precision == "fp8":
@@ -110,12 +115,14 @@ def _announce(run: Run) -> None:
 
 
 def _conclude(run: Run, guard: Guard, trained: bool) -> State:
-    step, path = run.progress.step, shlex.quote(str(run.directory.path))
+    step = run.progress.step
+    path = shlex.quote(str(run.directory.path))
     state: State = "preempted" if guard.stop == Stop.PREEMPTED else "stopped"
     message = f"{state.capitalize()} and saved after step {step}. "
     message += resume_advice("train", run.directory.path, run.config)
     if step >= run.total_steps:
-        state, message = "done", f"Done: {step:,} steps are trained, and saved in {path}"
+        state = "done"
+        message = f"Done: {step:,} steps are trained, and saved in {path}"
         if not trained:
             message = f"{path} is already done, at step {step}. For a new run, choose another run.dir."
     run.note("end", step, message)
@@ -143,8 +150,9 @@ def _explain(error: Exception, config: Config, rank: int, size: int) -> tuple[st
         if isinstance(classified(error), MachineFault):
             return str(error), "machine"
         return str(error), "user" if isinstance(error, UserError) else "run"
-    who, text = f"Rank {rank} on {socket.gethostname()}", str(error).lower()
-    if is_passing(error):
+    who = f"Rank {rank} on {socket.gethostname()}"
+    text = str(error).lower()
+    if is_transient(error):
         return f"{who} met a fault of a file system, or of the hub: {error}", "machine"
     if is_out_of_memory(error):
         return f"{who} ran out of memory. {memory_advice(config, size)}", "run"

@@ -16,7 +16,8 @@ class Replay:
     """It judges by the step's result, which is the same on all ranks, so an ordinary step asks no one."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.config = run, run.config.guard
+        self.run = run
+        self.config = run.config.guard
         self._norms: deque[float] = deque(maxlen=WINDOW)
 
     def forward_backward(self, batch: Batch) -> StepResult:
@@ -38,7 +39,8 @@ class Replay:
         )
 
     def _again(self, batch: Batch, first: StepResult) -> StepResult:
-        run, engine = self.run, self.run.engine
+        run = self.run
+        engine = self.run.engine
         run.watchdog.progress(run.progress.step)
         digests = engine.trace.digests.clone()
         engine.shards_changed()  # so that the gathered weights are made anew too
@@ -53,7 +55,8 @@ class Replay:
         hosts = set(origins.values())
         # If all ranks differ of themselves, the model draws random numbers of its own.
         if len(hosts) == 1 and not 1 < len(origins) == len(findings):
-            (host,), ranks = hosts, " and ".join(f"rank {rank}" for rank in origins)
+            (host,) = hosts
+            ranks = " and ".join(f"rank {rank}" for rank in origins)
             raise BadHost(f"{seen} The difference arose at {ranks} on {host}: check its hardware.", host)
         unknown = "No one host is its origin: suspect the network, or a plugin that does not repeat."
         run.note("replay", batch.step, f"{seen} {unknown} Going on with the replay's.", warn=True)

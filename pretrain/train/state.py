@@ -14,10 +14,10 @@ from pretrain.checkpoint.catalog import candidates, checkpoint_dir, first_valid,
 from pretrain.checkpoint.load import agreed_paths, from_leader, load, load_newest
 from pretrain.checkpoint.manifest import read_manifest
 from pretrain.checkpoint.save import Saver
-from pretrain.checkpoint.source import load_weights
 from pretrain.comm.world import World
 from pretrain.config.private import shareable
 from pretrain.console import log
+from pretrain.convert.init_from import inheritance, load_weights
 from pretrain.data.batch import Batch
 from pretrain.data.length import flops_per_token, global_batch, sequence_length
 from pretrain.data.loader import Loader, Origin
@@ -25,11 +25,11 @@ from pretrain.engine.engine import Engine
 from pretrain.engine.pieces import Piece
 from pretrain.errors import Failure
 from pretrain.optim.optimizer import Optimizer
+from pretrain.preflight.resolve import Job
 from pretrain.run import records
 from pretrain.run.directory import remembered
 from pretrain.run.epochs import Place, shuffles_of
-from pretrain.run.history import Cause, History, Progress, Segment
-from pretrain.run.preflight import Job
+from pretrain.run.history import Cause, Continuation, History, Progress, Segment
 from pretrain.run.rollback import rewind
 from pretrain.run.start import Start, check_checkpoints, decide_start, recorded_source
 from pretrain.train.garbage import scheduled_collection
@@ -61,7 +61,9 @@ class Run:
         self.config = shareable(remembered(job.config))
         self.tokenizer = job.tokenizer
         self.corpus = job.corpus
-        self.world, self.watchdog, self.is_leader = world, watchdog, world.rank == 0
+        self.world = world
+        self.watchdog = watchdog
+        self.is_leader = world.rank == 0
         self.directory = watchdog.directory
         self._stop_at = job.config.train.stop_at
         self.flops_per_token = flops_per_token(self.config)
@@ -76,6 +78,7 @@ class Run:
             self.directory.check_claim,
             self._note_save,
             lambda: retention.recorded_spikes(self.directory.events()),
+            lambda: inheritance(self.config, self.directory.path),
         )
         self._reading: tuple[Segment, Loader] | None = None
         with ThreadPoolExecutor(1) as aside:  # pinning gigabytes takes seconds, as does loading or drawing
@@ -105,7 +108,8 @@ class Run:
     def advance(self, step: int, updated: bool) -> None:
         self.progress.step = step
         self.progress.updates += updated
-        rows, length = global_batch(self.config, step), sequence_length(self.config, step)
+        rows = global_batch(self.config, step)
+        length = sequence_length(self.config, step)
         self.progress.tokens += rows * length
         self.progress.flops += rows * length * self.flops_per_token(length, step)
         if not updated and step not in self.history.skipped_updates:
@@ -217,7 +221,7 @@ class Run:
         else:
             self.progress, self.history = self._initialize(start, recorded)
         self._saved_step = self.progress.step if start.kind == "resume" else None
-        self.engine.publish_weights()
+        self.engine.copy_master_to_params()
         self.engine.placement.restore(self.progress.expert_loads)
         self.history.id = self.world.host.broadcast_json(self.history.id)
         step = self.progress.step
@@ -255,7 +259,8 @@ class Run:
         manifest = load_newest(start.source, self._pieces(), self.world)
         if not manifest:
             raise Failure(f"The checkpoints of {start.source} were removed while the job was starting.")
-        return Progress.of(manifest), History.of(manifest, recorded)
+        continuation = Continuation.of_resume(manifest, recorded)
+        return continuation.progress, continuation.history
 
     def _initialize(self, start: Start, recorded: History | None) -> tuple[Progress, History]:
         self._zero_optimizer()
@@ -297,15 +302,13 @@ class Run:
         pieces = self.engine.pieces() if "optimizer" in reset else self._pieces()
         source, manifest = self._begin_from(start.source, lambda path: load(path, pieces, self.world))
         log.info("Branching from %s.", source)
-        progress, parent = Progress.of(manifest).reset(reset), History.of(manifest)
-        if manifest.bitmaps:  # the recorded losses are those of the model before it was pruned
-            progress.losses = []
+        continuation = Continuation.of_branch(manifest, reset)
+        progress = continuation.progress
         history = History([], source=str(source), source_checksum=manifest.checksum)
         if progress.step:
-            history.segments, history.skipped_updates = parent.segments, parent.skipped_updates
-        place = (
-            None if "data" in reset else parent.place_after(Progress.of(manifest), self.config, self.corpus)
-        )
+            history.segments = continuation.history.segments
+            history.skipped_updates = continuation.history.skipped_updates
+        place = continuation.place(self.config, self.corpus)
         history.add(self._segment(progress.step + 1, "branch", place))
         return progress, recorded or history
 

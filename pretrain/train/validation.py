@@ -22,7 +22,8 @@ def validate(run: Run, step: int) -> dict[str, float]:
     settings = run.config.eval
     if not settings.every or (step % settings.every and step != run.total_steps):
         return {}
-    entries, began = {}, time.perf_counter()
+    entries = {}
+    began = time.perf_counter()
     with run.watchdog.patient():
         if scores := _validation_loss(run, step):
             entries = {"val_loss": scores["loss"], "val_bits_per_byte": scores["bits_per_byte"]}

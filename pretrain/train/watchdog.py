@@ -39,10 +39,15 @@ class Watchdog:
         patience: float = math.inf,
     ) -> None:
         """Watches the thread that makes it. `patience` is the limit outside ordinary steps."""
-        self.directory, self.rank, self.size, self.timeout = directory, rank, size, timeout
-        self.folder, self.patience = directory.ranks_dir, patience
+        self.directory = directory
+        self.rank = rank
+        self.size = size
+        self.timeout = timeout
+        self.folder = directory.ranks_dir
+        self.patience = patience
         self.step = self.batches = 0
-        self._thread, self._may_exit = threading.get_ident(), may_exit
+        self._thread = threading.get_ident()
+        self._may_exit = may_exit
         self._beat_s = min(min(timeout, patience) / _BEATS, _LONGEST_BEAT_S)
         self._idle_beats = 0  # counted, not timed: a job that was suspended as a whole is not frozen
         self._patient = self._can_beat = True
@@ -66,23 +71,29 @@ class Watchdog:
 
     def part(self) -> None:
         """From here, each rank ends in its own time."""
-        self._together, self._patient, self._idle_beats = False, True, 0
+        self._together = False
+        self._patient = True
+        self._idle_beats = 0
 
     def close(self) -> None:
         self._ended.set()
 
     def progress(self, step: int) -> None:
         """From here, the next step is due within the timeout."""
-        self.step, self._idle_beats, self._patient = step, 0, False
+        self.step = step
+        self._idle_beats = 0
+        self._patient = False
 
     @contextmanager
     def patient(self) -> Iterator[None]:
         """For work with no steps in it, such as an evaluation. Each collective counts as progress."""
-        before, self._patient = self._patient, True
+        before = self._patient
+        self._patient = True
         try:
             yield
         finally:
-            self._idle_beats, self._patient = 0, before
+            self._idle_beats = 0
+            self._patient = before
 
     def fail(
         self, message: str | Callable[[], str], fault: Fault, kind: str = "error", bad_host: str | None = None
@@ -112,7 +123,8 @@ class Watchdog:
 
     def _first_fault(self) -> str:
         """The launcher ends all ranks when one exits, so wait until the first has spoken."""
-        deadline, pause = time.monotonic() + min(5 + self.size / 100, _SPEAKING_S), 0.02
+        deadline = time.monotonic() + min(5 + self.size / 100, _SPEAKING_S)
+        pause = 0.02
         while time.monotonic() < deadline:
             with suppress(OSError):
                 if fault := self._told.read_text():
@@ -121,12 +133,16 @@ class Watchdog:
         return ""
 
     def _watch(self) -> None:
-        heard, launched, silent_beats = None, launches.launched(), 0
+        heard = None
+        launched = launches.launched()
+        silent_beats = 0
         while not self._ended.wait(self._beat_s):
             self._beat()
             latest = self._heartbeat((self.rank + 1) % self.size).get("time") if self._together else None
             silent_beats = silent_beats + 1 if self._together and latest == heard and self._can_beat else 0
-            heard, before, launched = latest, launched, launches.launched()
+            heard = latest
+            before = launched
+            launched = launches.launched()
             self._idle_beats = 0 if self._patient and launched != before else self._idle_beats + 1
             limit = self.patience if self._patient else self.timeout
             left = min(
@@ -138,7 +154,8 @@ class Watchdog:
                 continue
             if not self._may_exit:
                 log.warning("%s", self.diagnosis())
-                self._idle_beats, self._patient = 0, True
+                self._idle_beats = 0
+                self._patient = True
                 continue
             self.fail(self.diagnosis, "machine", kind="frozen")
             console.show_cursor()

@@ -20,7 +20,7 @@ from pretrain.engine.metrics import HostState
 from pretrain.engine.pieces import Piece
 from pretrain.optim.optimizer import Optimizer
 from pretrain.optim.schedules import learning_rate
-from pretrain.run.synthetic import random_batch
+from pretrain.preflight.synthetic import random_batch
 from pretrain.verify.watchdog import exit_on_hang
 
 # Differences are relative: to the reference's value, or to the norm of its tensor.
@@ -70,10 +70,12 @@ class Comparison:
 
 class _Trainee:
     def __init__(self, config: Config, world: World) -> None:
-        self.config, self.engine = config, Engine(config, world)
+        self.config = config
+        self.engine = Engine(config, world)
         if config.parallel.place_experts:  # by made-up loads
-            layers, experts = range(block_count(config.model)), range(config.model.moe.experts)
-            self.engine.placement.place({str(at): [each * each for each in experts] for at in layers})
+            layers = range(block_count(config.model))
+            experts = range(config.model.moe.experts)
+            self.engine.placement.place({str(at): [expert * expert for expert in experts] for at in layers})
         self.optimizer = Optimizer(self.engine)
         self.engine.initialize()
 
@@ -143,7 +145,8 @@ def _compare(ours: _Trainee, after_step: Callable[[], None] = lambda: None) -> C
     In fp64 the two runs go their own ways. Below that, rounding would grow and hide faults, so the layout
     takes over the reference's gradients before each update, and its weights after it.
     """
-    config, world = ours.config, ours.engine.world
+    config = ours.config
+    world = ours.engine.world
     comparison = Comparison(ours.engine.precision)
     plain = {"parallel": ParallelConfig().model_dump(), "train.recompute": "none", "train.compile": False}
     plain |= {"train.micro_batch": min(global_batch(config, 1), 64), "train.precision": comparison.precision}
@@ -151,7 +154,7 @@ def _compare(ours: _Trainee, after_step: Callable[[], None] = lambda: None) -> C
     theirs = _Trainee(config.replace(plain), World(0, 1, world.device))
 
     for step in range(1, total_steps(config) + 1):
-        result, truth = (each.engine.forward_backward(each.batch(step)) for each in (ours, theirs))
+        result, truth = (outcome.engine.forward_backward(outcome.batch(step)) for outcome in (ours, theirs))
         comparison.add("loss", Difference(_relative(result.loss - truth.loss, truth.loss), step, "the loss"))
         gradients = _differences(ours.engine, ours.pieces("gradient"), theirs.pieces("gradient"))
         for name in reversed(gradients):  # the order in which backward makes them
@@ -165,13 +168,13 @@ def _compare(ours: _Trainee, after_step: Callable[[], None] = lambda: None) -> C
         updates = ours.update(step, result.grad_norm), theirs.update(step, truth.grad_norm)
         for name, size in _differences(ours.engine, *updates).items():
             comparison.add("update", Difference(size, step, f"the update of {name}"))
-        loss, true_loss = (each.engine.score(each.batch(0)).losses.mean() for each in (ours, theirs))
+        loss, true_loss = (outcome.engine.score(outcome.batch(0)).losses.mean() for outcome in (ours, theirs))
         comparison.add(
             "loss", Difference(_relative(loss - true_loss, true_loss), step, "the validation loss")
         )
         if comparison.precision != "fp64":
             _take_over(ours.pieces("master"), theirs.pieces("master"))
-            ours.engine.publish_weights()
+            ours.engine.copy_master_to_params()
         after_step()
 
     return comparison

@@ -28,7 +28,8 @@ _MLA_WIDTHS = (
 
 def shrink(config: Config, world_size: int) -> Config:
     """Head counts, ties, flags and every remainder stay. Widths, depth, lengths and the batch shrink."""
-    model, mesh = config.model, Mesh.of(config, world_size)
+    model = config.model
+    mesh = Mesh.of(config, world_size)
     seq_len = smaller(config.data.seq_len, 32, padded_length(1, config, mesh))
     windows = model.window if isinstance(model.window, list) else [model.window]
     pattern = max(len(windows), model.nope_every, model.moe.every, model.value_embeddings_every, 2)
@@ -59,13 +60,15 @@ def shrink(config: Config, world_size: int) -> Config:
     for unit in unit_specs(model):
         changes |= unit.shrunk(mesh.tp, mesh.ep)
     changes |= method_changes(model, lambda method: method.shrunk())
-    changes |= _as_fit_for_fp8(config, changes) if config.train.precision == "fp8" else {}
+    if config.train.precision == "fp8":
+        changes |= _as_fit_for_fp8(config, changes)
     return config.replace(changes | _smaller_batch(config, mesh))
 
 
 def _as_fit_for_fp8(config: Config, small: dict[str, Any]) -> dict[str, int]:
     """The least widths at which the same matrices are in fp8 as in the original."""
-    model, tp = config.model, config.parallel.tp
+    model = config.model
+    tp = config.parallel.tp
 
     def width(key: str, original: int, counts: tuple[int, ...], step: int) -> int:
         def fit(size: int) -> list[bool]:
@@ -86,9 +89,10 @@ def _as_fit_for_fp8(config: Config, small: dict[str, Any]) -> dict[str, int]:
 
 
 def _smaller_batch(config: Config, mesh: Mesh) -> dict[str, int]:
-    rows, micro_batch = global_batch(config, 1), config.train.micro_batch_size
-    each, left_over = divmod(rows, mesh.dp)
+    rows = global_batch(config, 1)
+    micro_batch = config.train.micro_batch_size
+    per_rank, left_over = divmod(rows, mesh.dp)
     count = smaller(len(micro_batch_rows(rows, micro_batch, mesh.dp, 0)), 2, mesh.pp)
     small_micro_batch = min(micro_batch, 2)
-    small_each = min(each, count * small_micro_batch - (each % micro_batch > 0))
+    small_each = min(per_rank, count * small_micro_batch - (per_rank % micro_batch > 0))
     return {"train.global_batch": small_each * mesh.dp + left_over, "train.micro_batch": small_micro_batch}

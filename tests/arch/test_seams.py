@@ -8,9 +8,9 @@ import pretrain
 from pretrain import kernels
 from pretrain.arch.model import model_specs, parameter_count
 from pretrain.arch.traits import differing_traits
-from pretrain.checkpoint.hf.families import to_transformers
 from pretrain.comm.world import World
 from pretrain.config.model import ModelConfig
+from pretrain.convert.hf.families import to_transformers
 from pretrain.engine.engine import Engine
 from pretrain.errors import UserError
 from pretrain.kernels.ops.attention import KernelOptions, attention_forward

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from pretrain.checkpoint.catalog import checkpoint_dir
-from pretrain.data.tokenizer import load_tokenizer
+from pretrain.data.tokenizer.loading import load_tokenizer
 from tests.support.checkpoints import assemble, command, trained
 from tests.support.ranks import run_cli
 

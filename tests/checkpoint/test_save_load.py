@@ -12,7 +12,7 @@ from pretrain.checkpoint.damage import DamagedCheckpoint
 from pretrain.checkpoint.load import load, load_from, load_newest
 from pretrain.checkpoint.manifest import read_manifest
 from pretrain.comm.world import World
-from pretrain.data.tokenizer import open_tokenizer
+from pretrain.data.tokenizer.loading import open_tokenizer
 from pretrain.errors import Failure, UserError
 from tests.support.checkpoints import (
     assemble,

@@ -96,7 +96,7 @@ QUESTION, ANSWER = {"role": "user", "content": "a" * 99}, {"role": "assistant", 
     ],
 )
 def test_the_advice_on_a_file_works(records, keys, tmp_path):
-    from pretrain.data.tokenizer import load_tokenizer
+    from pretrain.data.tokenizer.loading import load_tokenizer
 
     place = Workplace(tmp_path)
     place.text.write_text("".join(json.dumps(record) + "\n" for record in records))

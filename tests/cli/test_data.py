@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from pretrain.comm.world import World
-from pretrain.data.shards import CorpusShard
+from pretrain.data.prepare.shards import CorpusShard
 from tests.support.data import prose, write_jsonl
 from tests.support.ranks import run_cli
 

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from pretrain.cli.compose import compose_config
+from pretrain.compose.arguments import compose_config
 from pretrain.run.directory import RunDirectory
 from tests.support.configs import slow_but
 from tests.support.layouts import layout
@@ -23,7 +23,7 @@ SOON = {
 
 
 def verify_on_two_layouts(world, name):
-    from pretrain.run.synthetic import without_data
+    from pretrain.preflight.synthetic import without_data
     from pretrain.verify.compare import verify
     from pretrain.verify.shrink import shrink
 

@@ -101,7 +101,7 @@ def train(world, changes):
             shard.master[::3] = 0
         elif step == 3 and world.rank == 1:
             shard.master.copy_(kept)
-        engine.publish_weights()
+        engine.copy_master_to_params()
     sent.append(0)
     return results, engine.score(batch).losses.tolist(), sent
 

@@ -1,12 +1,13 @@
 import pytest
 
 from pretrain.config import Config
-from pretrain.config.changes import FREE_KEYS, changes, describe
-from pretrain.config.schema import all_keys
+from pretrain.config.changes import FREE_KEYS, changes, covers, describe
+from pretrain.config.roles import Role, keys_with
 
 
-def test_every_free_key_exists():
-    assert set(FREE_KEYS) <= set(all_keys())
+def test_a_role_on_a_group_covers_its_keys_and_a_lasting_key_is_free():
+    assert covers(FREE_KEYS, "parallel.tp") and not covers(FREE_KEYS, "train.seed")
+    assert all(covers(FREE_KEYS, key) for key in keys_with(Role.LASTING, Config))
 
 
 @pytest.mark.parametrize(

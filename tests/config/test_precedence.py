@@ -9,13 +9,13 @@ import pytest
 import yaml
 
 from pretrain.arch.traits import MULTIPLIERS, traits
-from pretrain.checkpoint.source import contradictions
-from pretrain.cli import compose
 from pretrain.cli.eval import saved_config as inference_config
 from pretrain.cli.train import as_trained, composed_jobs
+from pretrain.compose import arguments as compose
 from pretrain.config import Config
 from pretrain.config.defaults import check_zeros_can_move
 from pretrain.config.origins import EXCLUSIVE_KEYS, Level, flatten
+from pretrain.convert.init_from import contradictions
 from pretrain.errors import UserError
 from tests.support.configs import slow_but
 from tests.support.runs import Workplace

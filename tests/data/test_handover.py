@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from pretrain.data import handover
-from pretrain.data.tokenizer import open_tokenizer
+from pretrain.data.tokenizer.loading import open_tokenizer
 from pretrain.errors import UserError
+from pretrain.preflight.job import after_preflight, preflight
 from pretrain.run.directory import RunDirectory
-from pretrain.run.preflight import after_preflight, preflight
 from tests.samples.make_token_files import END, bare, datatrove, llmc, megatron, numpy, olmo, random_documents
 from tests.support.data import corpus_of, data_config, documents_of, ids_of, write_jsonl
 

@@ -18,7 +18,7 @@ def counting_mix(folder, samples, weights, **keys):
         for part, half in enumerate(np.array_split(ids, 2)):
             np.save(folder / f"{index}-{part}.npy", half)
         mix[f"s{index}"] = {"path": folder / f"{index}-*.npy", "weight": weight}
-    return data_config(folder, "outranked", mix=mix, tokenizer=None, seq_len=SEQ, **keys)
+    return data_config(folder, "overridden", mix=mix, tokenizer=None, seq_len=SEQ, **keys)
 
 
 def whole_batch(config, corpus, origin, step, ranks):

@@ -7,7 +7,7 @@ import pytest
 from pyarrow import parquet
 
 from pretrain.data.handover import from_outline, outline
-from pretrain.data.tokenizer import load_tokenizer
+from pretrain.data.tokenizer.loading import load_tokenizer
 from pretrain.errors import UserError
 from tests.support.data import corpus_of, data_config, documents_of, ids_of
 

@@ -17,8 +17,8 @@ import torch
 from pretrain.doctor.kernels import SKIPPED
 from pretrain.doctor.machine import kernels as check_kernels
 from pretrain.doctor.report import examine
+from pretrain.doctor.runner import CheckRunner
 from pretrain.doctor.speed import WITHIN, _Links
-from pretrain.doctor.visit import Visit
 from pretrain.sharding.ordering import Meeting, find_stall
 from tests.support import replay
 from tests.support.ranks import run_cli
@@ -136,11 +136,11 @@ def test_the_time_limit_is_for_each_kernel_and_not_for_compiling_them_all(monkey
     faults = [*10 * [None], SKIPPED, "It is wrong."]
     checks = [(f"kernel {at}", lambda x=x: time.sleep(0.1) or [x]) for at, x in enumerate(faults)]
     monkeypatch.setattr("pretrain.doctor.kernels.checks", lambda device: iter(checks))
-    visit = Visit(1)
-    visit.device = torch.device("cpu")
-    check_kernels(visit)
-    assert visit.values == {0: {"checked": 11, "skipped": 1}}
-    assert [found.problem for found in visit.problems] == ["kernel 11: It is wrong."]
+    runner = CheckRunner(1)
+    runner.device = torch.device("cpu")
+    check_kernels(runner)
+    assert runner.values == {0: {"checked": 11, "skipped": 1}}
+    assert [found.problem for found in runner.problems] == ["kernel 11: It is wrong."]
 
 
 def other_torch():
@@ -297,7 +297,7 @@ def test_a_node_that_has_lost_a_gpu_fails_the_first_check(monkeypatch):
     monkeypatch.setattr(os, "environ", given | {"RANK": "0", "WORLD_SIZE": "1"})
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    (found,) = next(examine(Visit(10), Path()))["problems"]
+    (found,) = next(examine(CheckRunner(10), Path()))["problems"]
     assert "sees only 1" in found["problem"]
 
 
@@ -312,16 +312,16 @@ def test_the_store_may_open_more_sockets_than_the_soft_limit(monkeypatch):
     monkeypatch.setattr(torch.distributed, "TCPStore", store)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1] - 1, limits[1]))
     try:
-        Visit(10)
+        CheckRunner(10)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert seen == [limits[1]]
 
 
 def impatient():
-    from pretrain.doctor import visit
+    from pretrain.doctor import runner as runner
 
-    visit.GRACE_S = 1
+    runner.GRACE_S = 1
 
 
 @pytest.mark.slow

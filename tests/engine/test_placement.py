@@ -5,7 +5,7 @@ import re
 import pytest
 
 from pretrain.checkpoint.manifest import read_manifest
-from pretrain.sharding.placement import busiest_load, seat_experts
+from pretrain.sharding.placement import busiest_load, place_experts
 from tests.engine.test_layouts import SPARSE
 from tests.support.layouts import assert_all_train_as_one_process, layout
 from tests.support.ranks import run_cli
@@ -16,13 +16,13 @@ def test_packing_is_never_worse_than_the_experts_own_order_and_near_the_best():
     generator = random.Random(0)
     for _ in range(50):
         loads = [generator.paretovariate(1) for _ in range(8)]
-        seated = seat_experts(loads, 2)
-        assert sorted(seated) == list(range(8))
+        physical_to_logical = place_experts(loads, 2)
+        assert sorted(physical_to_logical) == list(range(8))
         best = min(max(sum(half), sum(loads) - sum(half)) for half in itertools.combinations(loads, 4))
-        assert busiest_load(loads, seated, 2) <= min(
+        assert busiest_load(loads, physical_to_logical, 2) <= min(
             busiest_load(loads, range(8), 2), 7 / 6 * 2 * best / sum(loads)
         )
-    assert seat_experts([8, 7, 2, 1], 2) == [0, 3, 1, 2] and seat_experts([0] * 4, 2) == [0, 1, 2, 3]
+    assert place_experts([8, 7, 2, 1], 2) == [0, 3, 1, 2] and place_experts([0] * 4, 2) == [0, 1, 2, 3]
 
 
 @pytest.mark.slow

@@ -10,8 +10,8 @@ from pretrain.engine.runner import Runner
 from pretrain.kernels.ops.grouped_linear import GroupedLinear
 from pretrain.kernels.ops.linear import Linear
 from pretrain.sharding.checks import layout_problem
+from tests.engine.test_fp8 import FP8
 from tests.engine.test_graphs import EXPERTS, replays_exactly
-from tests.fp8.test_training import FP8
 from tests.support.configs import random_batch, small_config
 from tests.support.layouts import AWKWARD, assert_all_train_as_one_process, layout
 from tests.support.ranks import run_ranks

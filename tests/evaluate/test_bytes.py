@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 
 from pretrain.data.corpus import open_corpus
-from pretrain.data.vocabulary import END_OF_TEXT, Tokenizer
+from pretrain.data.tokenizer.vocabulary import END_OF_TEXT, Tokenizer
 from pretrain.evaluate.loss import evaluate
 from tests.support.data import data_config, prose, write_jsonl
 

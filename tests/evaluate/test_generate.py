@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pretrain.comm.world import World
-from pretrain.data.tokenizer import load_tokenizer
+from pretrain.data.tokenizer.loading import load_tokenizer
 from pretrain.engine.engine import Engine
 from pretrain.errors import UserError
 from pretrain.evaluate.generate import Sampling, choose, generate

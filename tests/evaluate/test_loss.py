@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from pretrain.data.tokenizer import load_tokenizer
+from pretrain.data.tokenizer.loading import load_tokenizer
 from tests.support.checkpoints import command, refusal
 from tests.support.pretrained import tiny_model
 from tests.support.ranks import run_cli

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from transformers import AutoTokenizer
 
-from pretrain.data.tokenizer import load_tokenizer
+from pretrain.data.tokenizer.loading import load_tokenizer
 from pretrain.evaluate.tasks import _load
 from tests.support.checkpoints import command, refusal, saved
 from tests.support.configs import small_config

@@ -11,7 +11,7 @@ from pretrain.arch.fp8 import fp8_specs
 from pretrain.arch.model import model_specs
 from pretrain.arch.specs import matrix_shape
 from pretrain.arch.traits import differing_traits
-from pretrain.checkpoint.source import open_source
+from pretrain.convert.init_from import open_source
 from pretrain.errors import UserError
 from pretrain.evaluate.generate import Sampling, generate
 from pretrain.model.cache import KeyValueCache
@@ -41,7 +41,7 @@ def started(changes):
     generator = torch.Generator().manual_seed(0)
     for shard in engine.shards:
         shard.master.add_(0.2 * torch.randn(shard.master.shape, generator=generator))
-    engine.publish_weights()
+    engine.copy_master_to_params()
     return engine
 
 
@@ -224,8 +224,8 @@ def test_a_large_model_shrinks_with_all_its_parts(seed):
 
 def test_two_spellings_of_a_part_are_one_model():
     plain_model = small_config().model
-    spelt = {"rope_dim": 4, "attention_scale": 0.5, "local_rope_theta": 5.0, "mla.kv_rank": 3}
-    for key, value in spelt.items():
+    rendered = {"rope_dim": 4, "attention_scale": 0.5, "local_rope_theta": 5.0, "mla.kv_rank": 3}
+    for key, value in rendered.items():
         assert not differing_traits(plain_model, small_config(**{f"model.{key}": value}).model)
     for key, value in {"rope_dim": 2, "attention_scale": 0.6, "norm": "layer"}.items():
         assert differing_traits(plain_model, small_config(**{f"model.{key}": value}).model) == [key]

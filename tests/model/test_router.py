@@ -17,6 +17,6 @@ def test_sigmoids_that_all_underflow_give_a_finite_loss_and_gradient():
         for piece in engine.pieces():
             if piece.name.endswith("router_bias"):
                 piece.data.fill_(bias)
-        engine.publish_weights()
+        engine.copy_master_to_params()
         result = engine.forward_backward(random_batch(config, 1, range(config.train.global_batch)))
         assert math.isfinite(result.loss) and math.isfinite(result.grad_norm), bias

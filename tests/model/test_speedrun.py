@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from pretrain.arch.model import unit_flops
-from pretrain.checkpoint.source import load_weights
-from pretrain.cli.compose import compose_config
+from pretrain.compose.arguments import compose_config
+from pretrain.convert.init_from import load_weights
 from pretrain.optim.schedules import learning_rate
 from tests.support import plain
 from tests.support.checkpoints import saved

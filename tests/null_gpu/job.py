@@ -16,7 +16,7 @@ from pretrain.kernels import registry
 from pretrain.model.moe import MixtureOfExperts
 from pretrain.optim.optimizer import Optimizer
 from pretrain.parallel.expert import ExpertParallel
-from pretrain.run.synthetic import random_batch, without_data
+from pretrain.preflight.synthetic import random_batch, without_data
 from tests.null_gpu import counters
 from tests.null_gpu.ranks import as_rank
 
@@ -41,7 +41,7 @@ class Job:
         self.config = config
         self.world = world
         self.engine = Engine(config, world)
-        self.engine.publish_weights()
+        self.engine.copy_master_to_params()
         self.optimizer = Optimizer(self.engine)
         self.steps_done = 0
 

@@ -3,7 +3,7 @@
 import torch
 
 from pretrain.model.cache import KeyValueCache
-from pretrain.run.synthetic import random_batch
+from pretrain.preflight.synthetic import random_batch
 from tests.null_gpu import counters
 from tests.null_gpu.job import started
 

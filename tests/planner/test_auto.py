@@ -9,11 +9,11 @@ import torch
 
 import pretrain
 from pretrain.checkpoint.manifest import read_manifest
-from pretrain.cli.compose import compose_config
 from pretrain.comm.group import Group
+from pretrain.compose.arguments import compose_config
 from pretrain.engine.engine import Engine
 from pretrain.planner.auto import with_kept_keys
-from pretrain.run.layout import with_layout
+from pretrain.preflight.layout import with_layout
 from pretrain.run.memory import is_out_of_memory
 from tests.support.auto import ONE_SEQUENCE, greedy
 from tests.support.ranks import run_cli

@@ -5,7 +5,7 @@ import random
 import pytest
 from torch._subclasses.fake_tensor import FakeTensor
 
-from pretrain.cli.compose import compose_config
+from pretrain.compose.arguments import compose_config
 from pretrain.kernels.ops import newton_schulz
 from pretrain.kernels.ops.head import CHUNK_TOKENS
 from pretrain.planner.estimate import HEAD_CHUNK_TOKENS, STACK_ELEMENTS, Estimate

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from pretrain.cli.compose import compose_config
 from pretrain.comm.devices import DEVICES
+from pretrain.compose.arguments import compose_config
 from pretrain.planner.describe import duration
 from pretrain.planner.estimate import Estimate
 from pretrain.planner.step_time import BEST_UTILISATION

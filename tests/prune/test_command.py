@@ -168,7 +168,7 @@ def test_a_step_takes_the_masked_gradient_and_moves_only_what_is_kept(optim):
     (engine, optimizer), batch = plain.started(config), random_batch(config, 1, range(7))
     for shard in (shard for shard in engine.shards if shard.spec.kind == "matrix"):
         shard.master[::3] = 0
-    engine.publish_weights()
+    engine.copy_master_to_params()
     before = plain.leaves(engine)
     masked = {name: each * (each != 0) for name, each in before.items()}
     expected = plain.gradients(before, plain.objective(masked, config, batch)[1])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pretrain.arch.model import parameter_count
-from pretrain.cli.compose import compose_config
+from pretrain.compose.arguments import compose_config
 from pretrain.data.length import sequences_through, total_steps
 from pretrain.errors import UserError
 from pretrain.sharding.boxes import Box

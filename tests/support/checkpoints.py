@@ -11,10 +11,10 @@ from safetensors.numpy import load_file
 from pretrain.arch.state import state_specs
 from pretrain.checkpoint.catalog import checkpoint_dir
 from pretrain.checkpoint.save import Saver
-from pretrain.checkpoint.source import open_source, resolve_init_from
 from pretrain.comm.world import World
+from pretrain.convert.init_from import open_source, resolve_init_from
 from pretrain.data.batch import Batch
-from pretrain.data.tokenizer import open_tokenizer
+from pretrain.data.tokenizer.loading import open_tokenizer
 from pretrain.engine.pieces import Piece
 from pretrain.evaluate.loss import own_rows
 from pretrain.evaluate.saved import loaded_engine, starting_config

@@ -4,7 +4,7 @@ import pytest
 
 from pretrain.config import Config
 from pretrain.config.origins import Level, Origins
-from pretrain.run.synthetic import random_batch
+from pretrain.preflight.synthetic import random_batch
 
 __all__ = ["as_preset", "random_batch", "slow_but", "small_config"]
 

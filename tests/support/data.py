@@ -8,7 +8,7 @@ import numpy as np
 
 from pretrain.config import Config
 from pretrain.data.corpus import open_corpus
-from pretrain.data.tokenizer import open_tokenizer
+from pretrain.data.tokenizer.loading import open_tokenizer
 
 WORDS = [
     "the",

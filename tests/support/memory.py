@@ -20,7 +20,7 @@ from pretrain.comm.group import Group
 from pretrain.comm.world import World
 from pretrain.engine.engine import Engine
 from pretrain.optim.optimizer import Optimizer
-from pretrain.run.synthetic import random_batch
+from pretrain.preflight.synthetic import random_batch
 
 AXIS_OF = {"shard": "dp", "replica": "dp"}
 

@@ -47,19 +47,19 @@ def worker(setup, *arguments):
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 
-def offered(shared_memory=None, copy_engine=False):
+def offered(shared_memory=None, tma=False):
     from pretrain.kernels.backends import triton
-    from pretrain.kernels.backends.triton import copy_engine as engine
+    from pretrain.kernels.backends.triton import tma as engine
 
     if shared_memory:
         triton.tiles.shared_memory = lambda device: shared_memory
-    return {name: getattr(engine, name) for name in GROUPED} if copy_engine else triton.load(CPU)
+    return {name: getattr(engine, name) for name in GROUPED} if tma else triton.load(CPU)
 
 
 def interpret():
     """Start the interpreter, and teach it a GPU's bf16: its own truncates, and multiplies the raw bits.
 
-    It also lacks the copy engine's addition.
+    It also lacks TMA's addition.
     """
     os.environ["TRITON_INTERPRET"] = "1"
     import triton.language as tl
@@ -88,22 +88,22 @@ def interpret():
     np.seterr(all="ignore")  # masked lanes may overflow
 
 
-def sample_faults(name, dtype, rows, width, shared_memory, copy_engine=False):
+def sample_faults(name, dtype, rows, width, shared_memory, tma=False):
     calls = Samples(CPU, dtype, rows, width).calls(name)
-    return [call_fault(name, call, shared_memory, copy_engine) for call in calls]
+    return [call_fault(name, call, shared_memory, tma) for call in calls]
 
 
-def option_faults(name, dtype, rows, width, shared_memory, copy_engine=False):
+def option_faults(name, dtype, rows, width, shared_memory, tma=False):
     calls = Samples(CPU, dtype, rows, width).calls_with_options(name)
     assert calls
-    return [call_fault(name, call, shared_memory, copy_engine) for call in calls]
+    return [call_fault(name, call, shared_memory, tma) for call in calls]
 
 
-def call_fault(name, call, shared_memory, copy_engine=False):
+def call_fault(name, call, shared_memory, tma=False):
     """As `compare`, but declining is a fault too, and so is a result that is not contiguous."""
 
     def strict(*arguments):
-        results = offered(shared_memory, copy_engine)[name](*arguments)
+        results = offered(shared_memory, tma)[name](*arguments)
         assert results is not NotImplemented or (name == "quantize" and not arguments[0].numel())
         if results is NotImplemented:
             return results
@@ -167,13 +167,13 @@ def compile_for(target):
     run, triton.JITFunction.run = triton.JITFunction.run, compile_only
 
 
-def compiled(names, dtype, rows, width, copy_engine=False, options=False):
+def compiled(names, dtype, rows, width, tma=False, options=False):
     """For each binary that these samples launch: its kernel, the compiler's metadata, and its assembly."""
     _compiled.clear()
     for name in names:
         samples = Samples(CPU, dtype, rows, width)
         for call in samples.calls_with_options(name) if options else samples.calls(name):
-            assert offered(None, copy_engine)[name](*call) is not NotImplemented
+            assert offered(None, tma)[name](*call) is not NotImplemented
     return [
         (f"{x.src.fn.__module__}.{x.name}", x.metadata._asdict(), x.asm.get("ptx") or x.asm["amdgcn"])
         for x in _compiled.values()

@@ -149,7 +149,7 @@ def test_a_hiccup_or_a_larger_share_is_not_slowness():
 
 
 @pytest.mark.parametrize(("code", "fault"), [(errno.ENOSPC, "run"), (errno.ESTALE, "machine")])
-def test_a_failing_disk_is_told_once_and_only_a_passing_fault_is_the_machines(
+def test_a_failing_disk_is_told_once_and_only_a_transient_fault_is_the_machines(
     place, monkeypatch, code, fault
 ):
     place.train("a", "train.stop_at=2")

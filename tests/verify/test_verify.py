@@ -6,7 +6,7 @@ import time
 import pytest
 
 from pretrain.arch.model import parameter_count
-from pretrain.cli.compose import compose_config
+from pretrain.compose.arguments import compose_config
 from pretrain.sharding.checks import check_layout, working_layouts
 from pretrain.verify.shrink import shrink
 from tests.support import replay

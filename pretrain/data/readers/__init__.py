@@ -30,10 +30,14 @@ class Format(NamedTuple):
     unit: str = "line"
 
 
-JSON, CSV = Format("json", read_json), Format("csv 2", read_csv)
-COLUMNAR, PLAIN = Format("columnar", read_columnar, "row"), Format("plain", None)
-WEBDATASET, ARTICLES = Format("webdataset", read_webdataset, "sample"), Format("articles", read_articles)
-MDS, LITDATA = Format("mds", read_mds, "sample"), Format("litdata", read_litdata, "sample")
+JSON = Format("json", read_json)
+CSV = Format("csv 2", read_csv)
+COLUMNAR = Format("columnar", read_columnar, "row")
+PLAIN = Format("plain", None)
+WEBDATASET = Format("webdataset", read_webdataset, "sample")
+ARTICLES = Format("articles", read_articles)
+MDS = Format("mds", read_mds, "sample")
+LITDATA = Format("litdata", read_litdata, "sample")
 for _format, _suffixes in {
     MDS: ("mds",),
     WEBDATASET: ("tar", "tgz"),
@@ -65,7 +69,8 @@ def format_of(name: str) -> Format | None:
 
 def format_in(file: TextFile) -> Format:
     """What its suffix and its first bytes say."""
-    head, kind = file.head, format_of(file.name)
+    head = file.head
+    kind = format_of(file.name)
     if kind is COLUMNAR or re.match(rb"PAR1\x15|ARROW1\0|\xff\xff\xff\xff", head):
         return COLUMNAR
     if kind and kind in (WEBDATASET, MDS, LITDATA):
@@ -85,21 +90,25 @@ def format_in(file: TextFile) -> Format:
 
 def reader_key(name: str) -> str:
     """The suffix, and for a reader that is a plugin's or has changed, also its name."""
-    found = format_of(name)
-    if found is None or found in (JSON, COLUMNAR, PLAIN):
+    detected = format_of(name)
+    if detected is None or detected in (JSON, COLUMNAR, PLAIN):
         return suffix_of(name)
-    return f"{suffix_of(name)} {found.name}"
+    return f"{suffix_of(name)} {detected.name}"
 
 
 def options_key(options: ReadOptions, names: Sequence[str]) -> Any:
     """For cache keys. A key that is unset, or means nothing for a file's format, leaves no trace."""
     keys = []
     for name in names:
-        own, kind = options.of(name), format_of(name)
-        key: list[Any] = [own.field, own.encoding, own.skip_bad_lines]
-        key += [own.quoting, suffix_of(name)] if kind is CSV else []
-        key += [own.split_on] if own.split_on and kind in (PLAIN, ARTICLES, None) else []
-        key += [own.split] if kind is WEBDATASET and not own.has_old_rules else []
+        file_options = options.of(name)
+        kind = format_of(name)
+        key: list[Any] = [file_options.field, file_options.encoding, file_options.skip_bad_lines]
+        if kind is CSV:
+            key += [file_options.quoting, suffix_of(name)]
+        if file_options.split_on and kind in (PLAIN, ARTICLES, None):
+            key += [file_options.split_on]
+        if kind is WEBDATASET and not file_options.has_old_rules:
+            key += [file_options.split]
         keys.append(key)
     return keys[0] if keys.count(keys[0]) == len(keys) else keys
 
@@ -111,7 +120,9 @@ class Documents:
     """
 
     def __init__(self, path: Path, name: str, options: ReadOptions) -> None:
-        self.path, self.name, self.options = path, name, options.of(name)
+        self.path = path
+        self.name = name
+        self.options = options.of(name)
         self.note: Note | None = None
         self.bytes_read = self.skipped = 0
         self.first_skipped: str | None = None

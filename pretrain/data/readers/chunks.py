@@ -33,7 +33,8 @@ _LITDATA_TYPES = {
     | {20: "<u2"},
     "no_header_numpy": dict(enumerate(["i1", "<i2", "<i4", "<i8", "u1", "<u2", "<u4", "<u8"])),
 }
-_FRAMED, _ARROW_FOOTER = b"LDFZ01\0\0", b"LDARW01\0"
+_FRAMED = b"LDFZ01\0\0"
+_ARROW_FOOTER = b"LDARW01\0"
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, struct.error, *DAMAGE)
 
 
@@ -71,7 +72,7 @@ def listed_chunks(folder: Path) -> list[Path] | None:
             [shard[form]["basename"] for form in ("raw_data", "zip_data") if shard.get(form)]
             for shard in values.get("shards", [])
         ]
-        found = []
+        listed = []
         for names in choices:
             if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
                 raise BadRecord(f"it lists {names[0]:.200}, which lies outside its folder")
@@ -81,8 +82,8 @@ def listed_chunks(folder: Path) -> list[Path] | None:
                 )
             if there[0].suffix in (".br", ".snappy"):
                 raise BadRecord(f"{there[0].name} has a compression that we do not read. Unpack it first")
-            found.append(there[0])
-    return found
+            listed.append(there[0])
+    return listed
 
 
 def _take(stream: Any, size: int) -> bytes:
@@ -171,10 +172,11 @@ def mds_records(file: TextFile, field: str, masks: bool = True) -> Iterator[dict
         count = int.from_bytes(_take(file.bytes, 4), "little")
         offsets = _offsets(file.bytes, count)
         columns = json.loads(_take(file.bytes, int(offsets[0]) - 4 * count - 8))
-        names, sizes = columns["column_names"], columns["column_sizes"]
+        names = columns["column_names"]
+        sizes = columns["column_sizes"]
         column = names.index(name := split_field(field, names)[0])
         # litdata's json is binary
-        encodings = [re.sub("^json$", "mds json", each) for each in columns["column_encodings"]]
+        encodings = [re.sub("^json$", "mds json", encoding) for encoding in columns["column_encodings"]]
         for sample in _samples(file, file.bytes, offsets):
             beside = _side_columns(file, sample, names, sizes, encodings) if masks else {}
             yield beside | {name: _decoded(_cell(sample, sizes, column), encodings[column], name)}
@@ -206,7 +208,8 @@ def litdata_records(file: TextFile, field: str, masks: bool = True) -> Iterator[
             raise BadRecord(f"the {_INDEX} beside it does not list it")
         if config.get("encryption") or config.get("compression_level") == "sample":
             raise BadRecord("we do not read chunks that are encrypted, or compressed sample by sample")
-        chunk, stream = chunks[path.name], file.bytes
+        chunk = chunks[path.name]
+        stream = file.bytes
         if file.head.startswith(_FRAMED):  # the samples are zstd frames, after a table of those
             *_, count, _, frames = struct.unpack("<8sHHIII", _take(stream, 24))
             offsets = _offsets(stream, count)
@@ -222,7 +225,8 @@ def litdata_records(file: TextFile, field: str, masks: bool = True) -> Iterator[
         names = _leaves(json.loads(config["data_spec"])[1]) if config.get("data_spec") else [""]
         name = field if names == [""] else split_field(field, names)[0]
         column = 0 if names == [""] else names.index(name)
-        sizes, encodings = [None] * len(names), config["data_format"]
+        sizes = [None] * len(names)
+        encodings = config["data_format"]
         for sample in _samples(file, stream, offsets):
             cell = sample if chunk.get("dim") else _cell(sample, sizes, column)
             beside = _side_columns(file, sample, names, sizes, encodings) if masks else {}
@@ -252,4 +256,5 @@ def _texts(records: Any, file: TextFile, field: str) -> Iterator[str | BadRecord
             yield problem
 
 
-read_mds, read_litdata = functools.partial(_texts, mds_records), functools.partial(_texts, litdata_records)
+read_mds = functools.partial(_texts, mds_records)
+read_litdata = functools.partial(_texts, litdata_records)

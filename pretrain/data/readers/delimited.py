@@ -40,7 +40,8 @@ def _find_header(file: TextFile, field: str) -> tuple[list[str], str]:
             if matches(field, cells):
                 return cells, delimiter if len(cells) > 1 else _ONE_COLUMN
             if len(cells) > len(widest) and (len(widest) < 2 or not all(widest)):
-                widest, widest_line = cells, file.line
+                widest = cells
+                widest_line = file.line
     if widest:
         file.line = widest_line
         find_field(field, widest)
@@ -79,7 +80,8 @@ def _split_rows(
                 f"quotes are all text, add {file.options.override_for(file.name, quoting=False)}"
             )
             stray = BadRecord(TOO_LONG if "field limit" in str(error) else unclosed)
-            last_line, file.line = file.line, first_line
+            last_line = file.line
+            file.line = first_line
             if last_line - first_line >= len(taken):
                 raise stray from None
             again.extendleft(reversed(taken[1:]))
@@ -175,7 +177,8 @@ def _below_header(
                 f"the row has {len(row)} cells and the header {named}; "
                 f"put text that holds {delimiter!r} or a line break in double quotes{switch}"
             )
-        last_line, file.line = file.line, line
+        last_line = file.line
+        file.line = line
         yield row
         file.line = last_line
     if 0 < len(doubtful) < 4:

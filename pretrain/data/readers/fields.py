@@ -42,15 +42,15 @@ def matches(field: str, names: Collection[str]) -> list[str]:
 
 
 def find_field(field: str, names: Collection[str]) -> str:
-    found = matches(field, names)
-    if len(found) > 1:
-        raise BadRecord(f"{' and '.join(found[:3])} could each be the field {field}; rename all but one")
-    if not found:
+    matching = matches(field, names)
+    if len(matching) > 1:
+        raise BadRecord(f"{' and '.join(matching[:3])} could each be the field {field}; rename all but one")
+    if not matching:
         listed = ", ".join(name[:40] for name in list(names)[:20]) or "none"
         if usual := next((name for name in _USUAL_FIELDS if name in names), None):
             listed += f" (perhaps data.text_field={usual})"
         raise BadRecord(f"there is no field {field}; set data.text_field to one of its fields: {listed}")
-    return found[0]
+    return matching[0]
 
 
 def side_field(record: dict[str, Any], field: str) -> Any:

@@ -75,7 +75,9 @@ class _Values:
     """Records that may span lines or share one, in arrays or one after another."""
 
     def __init__(self, file: TextFile) -> None:
-        self.file, self.buffer, self.position = file, "", 0
+        self.file = file
+        self.buffer = ""
+        self.position = 0
 
     def texts(self, field: str | None) -> Iterator[Any]:
         while self._peek():
@@ -99,15 +101,16 @@ class _Values:
                 raise self._at(self.position, BadRecord(cause))
         self.position += 1
 
-    def _at(self, position: int, found: T) -> T:
+    def _at(self, position: int, result: T) -> T:
         """Points the file's line number at a place in the buffer."""
         self.file.line += 1 - self.buffer.count("\n", position)
-        return found
+        return result
 
     def _read_more(self) -> bool:
         block = self.file.block(max(_BLOCK, min(len(self.buffer) - self.position, LONGEST_RECORD // 4)))
         if block:
-            self.buffer, self.position = self.buffer[self.position :] + block, 0
+            self.buffer = self.buffer[self.position :] + block
+            self.position = 0
         return bool(block)
 
     def _peek(self) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pretrain.data.readers.options import Note, ReadOptions
-from pretrain.errors import MachineFault, UserError, is_passing, refuse_placeholder
+from pretrain.errors import MachineFault, UserError, is_transient, refuse_placeholder
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -41,7 +41,9 @@ class _Members(io.RawIOBase):
     """Of bz2 or xz. Python's own readers take a later member that is damaged for the end of the file."""
 
     def __init__(self, file: io.BufferedReader, decompressor: Callable[[], Any]) -> None:
-        self._file, self._decompressor, self._member = file, decompressor, decompressor()
+        self._file = file
+        self._decompressor = decompressor
+        self._member = decompressor()
 
     def readable(self) -> bool:
         return True
@@ -82,7 +84,8 @@ def _encoding_of(head: bytes, default: str) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding
-    even, odd = head[0::2].count(0), head[1::2].count(0)  # UTF-16 with no mark has a zero beside each letter
+    even = head[0::2].count(0)
+    odd = head[1::2].count(0)  # UTF-16 with no mark has a zero beside each letter
     if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 50:
         return "utf-16-be" if even > odd else "utf-16-le"
     return default
@@ -95,9 +98,13 @@ class TextFile:
         self, path: Path, name: str, encoding: str = "utf-8", options: ReadOptions | None = None
     ) -> None:
         """A list or an index has no `options`: no key says how it is read."""
-        self._path, self._is_data, self.options = path, options is not None, options or ReadOptions()
+        self._path = path
+        self._is_data = options is not None
+        self.options = options or ReadOptions()
         self.note: Note | None = None
-        self.name, self.line, self._within_line = name, 0, False
+        self.name = name
+        self.line = 0
+        self._within_line = False
         self.raw = path.open("rb")
         try:
             self.bytes = decompressed(self.raw)
@@ -127,7 +134,7 @@ class TextFile:
         except UnicodeError:
             cause = f"this is not valid {self.encoding}; the file may be cut short"
         except DAMAGE as error:
-            if is_passing(error):
+            if is_transient(error):
                 raise MachineFault(f"Cannot read {self.name}: {error}.") from None
             cause = f"the file is cut short or damaged ({error}); copy or download it again"
         raise UserError(f"{self.name}, line {self.line + 1} or soon after: {cause}.")
@@ -138,7 +145,8 @@ class TextFile:
             try:
                 text.encode()
             except UnicodeEncodeError as error:
-                byte, remedy = ord(text[error.start]) & 0xFF, "save the file as UTF-8"
+                byte = ord(text[error.start]) & 0xFF
+                remedy = "save the file as UTF-8"
                 if self._is_data:
                     remedy = (
                         "name this file's encoding, such as "

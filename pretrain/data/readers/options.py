@@ -15,7 +15,7 @@ from pretrain.config.data import HOW_TO_BRANCH, FileRule
 def names_file(rule: FileRule, name: str) -> bool:
     """Whether the rule's pattern fits the end of the file's path, or of one of its folders'."""
     path = PurePath(name)
-    return any(each.match(rule.match) for each in (path, *path.parents))
+    return any(ancestor.match(rule.match) for ancestor in (path, *path.parents))
 
 
 class Note(NamedTuple):
@@ -56,8 +56,8 @@ class ReadOptions:
     def override_for(self, name: str, **keys: str | bool) -> str:
         """A shell word that sets these keys for this file alone, and keeps the rules that there are."""
         rules = [rule.model_dump(exclude_none=True) for rule in self.rules]
-        spelt = (
+        rendered = (
             ",".join(f"{key}:{json.dumps(value, ensure_ascii=False)}" for key, value in rule.items())
             for rule in [*rules, {"match": glob.escape(name), **keys}]
         )
-        return shlex.quote("data.files=[" + ",".join(f"{{{rule}}}" for rule in spelt) + "]")
+        return shlex.quote("data.files=[" + ",".join(f"{{{rule}}}" for rule in rendered) + "]")

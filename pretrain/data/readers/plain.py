@@ -15,29 +15,29 @@ _MANY_MENTIONS = 8  # in one block
 
 def document_marker(text: str) -> str | None:
     """The end token that stands between this text's documents. Prose may also just mention one."""
-    for found in _unquoted_end_tokens(text):
-        before = text[max(0, found.start() - 2) : found.start()]
-        after = text[found.end() : found.end() + 1]
+    for markers in _unquoted_end_tokens(text):
+        before = text[max(0, markers.start() - 2) : markers.start()]
+        after = text[markers.end() : markers.end() + 1]
         starts_line = before[-1:] in ("", "\n")
         ends_line = after in ("", "\n")
         if starts_line and ends_line:
-            return found[0]
+            return markers[0]
         is_in_a_sentence = re.fullmatch(r"[\w,:] |.?\(", before) or (starts_line and after == " ")
-        if found[0].startswith("<|") and not is_in_a_sentence:  # </s> is also HTML
-            return found[0]
+        if markers[0].startswith("<|") and not is_in_a_sentence:  # </s> is also HTML
+            return markers[0]
     return None
 
 
 def _unquoted_end_tokens(text: str) -> Iterator[re.Match[str]]:
-    for found in _END_TOKEN.finditer(text):
-        around = text[max(0, found.start() - 1) : found.start()] + text[found.end() : found.end() + 1]
+    for match in _END_TOKEN.finditer(text):
+        around = text[max(0, match.start() - 1) : match.start()] + text[match.end() : match.end() + 1]
         if around not in ('""', "''") and "`" not in around:
-            yield found
+            yield match
 
 
 def _check_for_markers(file: TextFile, text: str) -> None:
     """A model that reads them as text learns to spell the end token, and never to end."""
-    mentions = [found[0] for found in _unquoted_end_tokens(text)]
+    mentions = [markers[0] for markers in _unquoted_end_tokens(text)]
     if not mentions or not (document_marker(text) or len(mentions) >= _MANY_MENTIONS):
         return
     marker = document_marker(text) or mentions[0]
@@ -66,17 +66,21 @@ def _whole(file: TextFile) -> Iterator[tuple[str, bool]]:
             if not file.note and file.options.split_on is None:
                 _check_for_markers(file, block + following[:16])
             yield block, not following
-            block, following = following, file.block(_BLOCK)
+            block = following
+            following = file.block(_BLOCK)
 
 
 def _split(file: TextFile, marker: str) -> Iterator[tuple[str, bool]]:
     """The marker is dropped, with the line breaks around it."""
-    rest, begun, found, kept = "", False, False, _BLOCK + len(marker)
+    rest = ""
+    begun = False
+    has_text = False
+    kept = _BLOCK + len(marker)
     checks_lines = file.name in file.options.detected  # where it was not the user who chose the marker
     while True:
         block = file.block(_BLOCK)
         texts = (rest + block).split(marker)
-        found |= len(texts) > 1
+        has_text |= len(texts) > 1
         rest = texts.pop() if block else ""
         for text in texts:
             if checks_lines and _END_TOKEN.fullmatch(text):
@@ -88,8 +92,9 @@ def _split(file: TextFile, marker: str) -> Iterator[tuple[str, bool]]:
             break
         if len(rest) > 2 * kept:
             yield rest[:-kept] if begun else rest[:-kept].lstrip("\n"), False
-            rest, begun = rest[-kept:], True
-    if not found and texts[0].strip() and not checks_lines:
+            rest = rest[-kept:]
+            begun = True
+    if not has_text and texts[0].strip() and not checks_lines:
         file.note = Note(f"does not hold data.split_on={file.options.split_on}, so it is one document.")
 
 
@@ -98,7 +103,8 @@ def read_articles(file: TextFile, field: str) -> Iterator[str | BadRecord]:
     for opening in filter(str.strip, file.lines()):
         if not opening.startswith(ARTICLE):
             raise BadRecord(f"this lies outside wikiextractor's {ARTICLE}...> and </doc>")
-        lines, size = [], 0
+        lines = []
+        size = 0
         while (line := file.next_line()).rstrip() != "</doc>":
             if not line or line.startswith(ARTICLE):
                 raise BadRecord("an article has no </doc>; the file is cut short")

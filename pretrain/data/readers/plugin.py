@@ -17,7 +17,8 @@ class _OpenText(io.TextIOBase):
     """The usual methods of a file, over one that checks its bytes and counts its lines."""
 
     def __init__(self, file: TextFile) -> None:
-        self._file, self.name = file, file.name
+        self._file = file
+        self.name = file.name
 
     def readable(self) -> bool:
         return True

@@ -5,7 +5,7 @@ from typing import Any
 
 from pretrain.data.readers.fields import side_names, split_field, text_of
 from pretrain.data.readers.opening import LONGEST_RECORD, TOO_LONG, BadRecord, TextFile
-from pretrain.errors import UserError, is_passing
+from pretrain.errors import UserError, is_transient
 
 _ROWS_AT_ONCE = 128
 
@@ -39,7 +39,7 @@ def read_columnar(file: TextFile, field: str, as_records: bool = False) -> Itera
     except BadRecord as problem:
         raise UserError(f"{file.name}, row {file.line + 1} or soon after: {problem}.") from None
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        if is_passing(error):
+        if is_transient(error):
             raise
         raise UserError(
             f"{file.name}, row {file.line + 1}: the file is cut short or damaged "
@@ -62,7 +62,7 @@ def records_of(file: TextFile, batch: Any, name: str) -> Iterator[dict[str, Any]
 
     names = list(dict.fromkeys([name, *side_names(batch.schema.names)]))
     for start in range(0, len(batch), _ROWS_AT_ONCE):
-        columns = [values(batch.column(each).slice(start, _ROWS_AT_ONCE)) for each in names]
+        columns = [values(batch.column(name).slice(start, _ROWS_AT_ONCE)) for name in names]
         for row in zip(*columns, strict=True):
             file.line += 1
             yield dict(zip(names, row, strict=True))

@@ -48,7 +48,8 @@ class _Header(tarfile.TarInfo):
 
 
 class _Archive(tarfile.TarFile):
-    tarinfo, may_end = _Header, False
+    tarinfo = _Header
+    may_end = False
 
 
 class _Doubts:
@@ -146,23 +147,23 @@ def _text(file: TextFile, field: str, archive: Any, members: Iterator[tuple[str,
     """The member whose suffix is the field, where `txt` stands for `text`, or else a field of the JSON."""
     wanted = [field.lower(), *["txt"] * (field == "text"), "json"]
     suffixes: list[str] = []
-    found: dict[str, bytes] = {}
+    texts: dict[str, bytes] = {}
     for _, suffix, member in members:
-        if suffix in found:
+        if suffix in texts:
             raise BadRecord(f"two members end in .{suffix}")
         suffixes = [*suffixes[:19], suffix[:40]]
         if suffix in wanted:
             if not member.isfile():
                 raise BadRecord("the text is a link; pack it with tar --dereference --hard-dereference")
-            found[suffix] = decompressed(archive.extractfile(member)).read(LONGEST_RECORD + 1)
-    if not (chosen := next((suffix for suffix in wanted if suffix in found), None)):
+            texts[suffix] = decompressed(archive.extractfile(member)).read(LONGEST_RECORD + 1)
+    if not (chosen := next((suffix for suffix in wanted if suffix in texts), None)):
         raise BadRecord(
             f"no member holds {field}; set data.text_field to one of its suffixes ({', '.join(suffixes)}), "
             "or unpack the file if it is no WebDataset"
         )
-    if len(found[chosen]) > LONGEST_RECORD:
+    if len(texts[chosen]) > LONGEST_RECORD:
         raise BadRecord(f"the member is longer than the limit of {LONGEST_RECORD:,} bytes; split it")
-    text = file.decode(found[chosen])
+    text = file.decode(texts[chosen])
     try:
         return text_of_json(text, field.removeprefix("json.")) if chosen == "json" else text
     except json.JSONDecodeError as error:

@@ -56,7 +56,8 @@ def _by_token(x: Tensor) -> Tensor:
 
 def _is_plain(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, offset: int) -> bool:
     """Square and causal, or with no mask at all. A single query or key is left to Triton."""
-    queries, keys = q.shape[1], k.shape[1]
+    queries = q.shape[1]
+    keys = k.shape[1]
     whole = offset >= keys - 1 or (offset == 0 and queries == keys)
     aligned = q.shape[3] % 8 == v.shape[3] % 8 == 0
     return first is None and whole and min(queries, keys) > 1 and len(q) > 0 and aligned
@@ -90,7 +91,8 @@ def attention_forward(
     offset, scale, softcap, _, _ = options
     if softcap is not None or not _is_plain(q, k, v, first, offset):
         return NotImplemented
-    (q, k, v), causal = map(_by_head, (q, k, v)), offset == 0
+    (q, k, v) = map(_by_head, (q, k, v))
+    causal = offset == 0
     match choice(q, k, v, causal):
         case SDPBackend.CUDNN_ATTENTION:
             out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
@@ -119,8 +121,11 @@ def attention_backward(
     # Both sum q's gradient with atomics, and neither has a soft-cap.
     if current().deterministic or softcap is not None or not _is_plain(q, k, v, first, offset):
         return NotImplemented
-    (q, k, v), causal = map(_by_head, (q, k, v)), offset == 0
-    grad, out, lse = _packed(grad).transpose(1, 2), _packed(out).transpose(1, 2), _packed(lse)
+    (q, k, v) = map(_by_head, (q, k, v))
+    causal = offset == 0
+    grad = _packed(grad).transpose(1, 2)
+    out = _packed(out).transpose(1, 2)
+    lse = _packed(lse)
     mask = None, None, q.shape[2], k.shape[2], 0.0, causal  # no packed lengths, and no dropout
     seed = q.new_empty((), dtype=torch.int64)  # read only for dropout
     match choice(q, k, v, causal):

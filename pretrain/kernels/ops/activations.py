@@ -44,7 +44,8 @@ def activation_forward(x: Tensor, kind: str, limit: float) -> Tensor:
 
 @primitive()
 def activation_backward(grad: Tensor, x: Tensor, kind: str, limit: float) -> Tensor:
-    grad, (gate, *up) = upcast(grad), upcast(x).tensor_split(1 + (kind in GATED), -1)
+    grad = upcast(grad)
+    (gate, *up) = upcast(x).tensor_split(1 + (kind in GATED), -1)
     if kind == "clamped_glu":
         clamped = gate.clamp_max(limit)
         steep = CLAMPED_GLU_ALPHA * clamped
@@ -69,7 +70,8 @@ class _Activation(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, kind: str, limit: float) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.kind, ctx.limit = kind, limit
+        ctx.kind = kind
+        ctx.limit = limit
         return activation_forward(x, kind, limit)
 
     @staticmethod

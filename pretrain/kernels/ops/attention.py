@@ -52,7 +52,8 @@ def visible(
 
     With `block`, `first` is from `chosen_blocks`, and it sees that many keys from each.
     """
-    i, j = torch.arange(queries, device=device)[None, None, :, None], torch.arange(keys, device=device)
+    i = torch.arange(queries, device=device)[None, None, :, None]
+    j = torch.arange(keys, device=device)
     if first is None:
         return j <= i + offset
     if block is None:
@@ -70,9 +71,12 @@ def plain_attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     scale, softcap, sparsity = options
-    queries, keys, block = q.shape[1], k.shape[1], None
+    queries = q.shape[1]
+    keys = k.shape[1]
+    block = None
     if sparsity is not None:
-        first, block = chosen_blocks(q, k, first, *sparsity), sparsity.block
+        first = chosen_blocks(q, k, first, *sparsity)
+        block = sparsity.block
     if softcap is not None or sinks is not None:
         k, v = (upcast(x).repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
         scores = torch.einsum("bqhd,bkhd->bhqk", upcast(q), k) * (scale or q.shape[3] ** -0.5)
@@ -111,7 +115,8 @@ def _block_scores(
     block: int | None,
 ) -> Tensor:
     """Masked scores of a block of queries, against the keys up to the last that it sees."""
-    q, k = q[..., rows, :], k[..., : rows.stop + offset, :]
+    q = q[..., rows, :]
+    k = k[..., : rows.stop + offset, :]
     first = None if first is None else first[..., rows]
     seen = visible(q.shape[3], k.shape[3], first, rows.start + offset, q.device, block)
     seen = seen.unflatten(1, (1, 1) if block is None else q.shape[1:3])
@@ -143,9 +148,12 @@ def attention_forward(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp [batch, heads, queries]: 0 and -inf for a query that sees nothing."""
     offset, scale, softcap, block, _ = options
-    blocks, dtype, scale = _query_blocks(q), q.dtype, scale or q.shape[3] ** -0.5
+    blocks = _query_blocks(q)
+    dtype = q.dtype
+    scale = scale or q.shape[3] ** -0.5
     q, k, v = (_by_key_head(x, k.shape[2]) for x in (q, k, v))
-    out, lse = q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(q.shape[:-1])
+    out = q.new_empty(*q.shape[:-1], v.shape[-1])
+    lse = q.new_empty(q.shape[:-1])
     for rows in blocks:
         scores = _block_scores(q, k, first, offset, rows, scale, softcap, block)
         lse[..., rows] = scores.logsumexp(-1)
@@ -169,9 +177,12 @@ def attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients to q, k and v. `out` and `lse` may cover more keys than these, as in ring attention."""
     offset, scale, softcap, block, _ = options
-    blocks, dtype, lse = _query_blocks(q), q.dtype, lse.unflatten(1, (k.shape[2], -1))
+    blocks = _query_blocks(q)
+    dtype = q.dtype
+    lse = lse.unflatten(1, (k.shape[2], -1))
     grad, q, k, v, out = (_by_key_head(x, k.shape[2]) for x in (grad, q, k, v, out))
-    expected, scale = (grad * out).sum(-1, keepdim=True), scale or q.shape[4] ** -0.5
+    expected = (grad * out).sum(-1, keepdim=True)
+    scale = scale or q.shape[4] ** -0.5
     grad_q, grad_k, grad_v = (x.new_zeros(x.shape) for x in (q, k, v))
     for rows in blocks:
         scores = _block_scores(q, k, first, offset, rows, scale, softcap, block)

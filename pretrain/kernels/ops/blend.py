@@ -69,7 +69,8 @@ def blend(streams: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 @samples("blend_forward", "blend_backward")
 def _blend_samples(make: Samples) -> Iterator[Call]:
-    rows, width = make.rows, make.width
+    rows = make.rows
+    width = make.width
     inputs = make.strided(rows, 2 * width), make.values(1), make.values(1)
     grads = make.values(rows, 2 * width).tensor_split(2, 1)  # as a concatenation hands them back
     yield "blend_forward", *inputs

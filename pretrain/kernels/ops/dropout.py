@@ -33,7 +33,8 @@ def dropout_threshold(rate: float) -> int:
 
 
 def dropout_mask(dropout: Dropout, width: int) -> Tensor:
-    low, high = dropout.keys[:, None] & 0xFFFFFFFF, (dropout.keys[:, None] >> 32) & 0xFFFFFFFF
+    low = dropout.keys[:, None] & 0xFFFFFFFF
+    high = (dropout.keys[:, None] >> 32) & 0xFFFFFFFF
     columns = torch.arange(width, device=dropout.keys.device)
     return _mix(_mix(low ^ columns) ^ high) >> 8 >= dropout_threshold(dropout.rate)
 
@@ -82,7 +83,8 @@ def dropout_add(residual: Tensor, branch: Tensor, dropout: Dropout | None) -> Te
 
 @samples("dropout_add_forward")
 def _dropout_samples(make: Samples) -> Iterator[Call]:
-    rows, width = make.rows, make.width
+    rows = make.rows
+    width = make.width
     keys = make.integers(-(2**63), 2**63 - 1, rows)
     yield "dropout_add_forward", make.strided(rows, width), make.values(rows, width), 0.3, keys
     yield "dropout_add_forward", make.values(width, rows).T, None, 0.3, keys

@@ -53,7 +53,8 @@ def quantize(
 
     `maxima` spares a pass over x. `counts` gains the values that underflowed to 0, and all values.
     """
-    dtype, wide = fp8_dtype(gradient), x.float()
+    dtype = fp8_dtype(gradient)
+    wide = x.float()
     largest = F.pad(
         (wide.abs() if maxima is None else maxima.float()).flatten(), (0, 1), value=SMALLEST
     ).max()
@@ -117,7 +118,9 @@ class Fp8Linear(Linear):
     """
 
     def __init__(self, casts: dict[object, Cast], key: object, counts: Tensor) -> None:
-        self._casts, self._key, self._counts = casts, key, counts.unbind()
+        self._casts = casts
+        self._key = key
+        self._counts = counts.unbind()
         self._known: tuple[Tensor, int, Tensor] | None = None
 
     def expect(self, tensor: Tensor, maxima: Tensor) -> Tensor:
@@ -128,7 +131,8 @@ class Fp8Linear(Linear):
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None
     ) -> tuple[Tensor, Operands]:
-        (plain, transposed, scale), (matrix, _, weight_scale) = self._cast(x, INPUTS), self._weight(weight)
+        (plain, transposed, scale) = self._cast(x, INPUTS)
+        (matrix, _, weight_scale) = self._weight(weight)
         out = x.new_empty(x.shape[0], weight.shape[0]) if out is None else out
         _multiply_(out, plain, matrix, scale, weight_scale, fast=True)
         return returnable(out if bias is None else out.add_(bias)), (transposed, scale)
@@ -139,10 +143,8 @@ class Fp8Linear(Linear):
     def input_gradient(
         self, grad: Tensor, weight: Tensor, kept: Operands, out: Tensor | None = None
     ) -> tuple[Tensor, Operands]:
-        (plain, transposed, scale), (_, matrix, weight_scale) = (
-            self._cast(grad, GRADIENTS),
-            self._weight(weight),
-        )
+        (plain, transposed, scale) = self._cast(grad, GRADIENTS)
+        (_, matrix, weight_scale) = self._weight(weight)
         out = grad.new_empty(grad.shape[0], weight.shape[1]) if out is None else out
         _multiply_(out, plain, matrix, scale, weight_scale)
         return out, (transposed, scale, *kept)
@@ -158,7 +160,8 @@ class Fp8Linear(Linear):
             return quantize(x, None, role == GRADIENTS, x.new_zeros(2, dtype=torch.float64))
         maxima = None
         if self._known and role != WEIGHTS:
-            (tensor, version, maxima), self._known = self._known, None
+            (tensor, version, maxima) = self._known
+            self._known = None
             maxima = maxima if (x is tensor or x._base is tensor) and x._version == version else None
         return quantize(x, maxima, role == GRADIENTS, self._counts[role])
 
@@ -206,7 +209,8 @@ def swiglu_between(before: Fp8Linear, after: Fp8Linear, joined: Tensor) -> Tenso
 @samples("quantize", "scaled_matmul_", "add_into_")
 def _fp8_samples(make: Samples) -> Iterator[Call]:
     """The values span so many powers of two that some underflow."""
-    rows, width = make.rows, make.width
+    rows = make.rows
+    width = make.width
     x = make.strided(rows, width) * 2.0 ** make.integers(-40, 3, rows, width).to(make.dtype)
     maxima = torch.nn.functional.pad(x.abs().float().flatten(), (0, MAXIMA)).topk(MAXIMA).values
     counts = torch.ones(2, dtype=torch.float64, device=make.device)

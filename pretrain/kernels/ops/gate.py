@@ -58,6 +58,7 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
 
 @samples("gate_forward", "gate_backward")
 def _gate_samples(make: Samples) -> Iterator[Call]:
-    x, gate = make.values(make.rows, make.width), make.strided(make.rows, make.width).mul_(4)
+    x = make.values(make.rows, make.width)
+    gate = make.strided(make.rows, make.width).mul_(4)
     yield "gate_forward", x, gate
     yield "gate_backward", make.strided(make.rows, make.width), x, gate

@@ -32,7 +32,8 @@ def gated_rows_backward(
     grad: Tensor, gates: Tensor, ids: Tensor, table: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
     """The gradients to each token's row, in the shape of `grad`, and to the gates."""
-    sigmoid, rows = upcast(gates).sigmoid(), plain_embedding(ids, table).view(grad.shape)
+    sigmoid = upcast(gates).sigmoid()
+    rows = plain_embedding(ids, table).view(grad.shape)
     passed = scale * sigmoid[..., None] * grad
     return new_tensor(passed, grad.dtype), new_tensor((passed * rows).sum(-1) * (1 - sigmoid), grad.dtype)
 
@@ -44,7 +45,8 @@ class _GatedRows(Function):
     @staticmethod
     def forward(ctx: Any, v: Tensor, gates: Tensor, ids: Tensor, table: Tensor, scale: float) -> Tensor:
         ctx.save_for_backward(gates, ids, table)
-        ctx.bucket, ctx.scale = bucket_of(table), scale
+        ctx.bucket = bucket_of(table)
+        ctx.scale = scale
         return gated_rows_forward(v, gates, ids, table, scale)
 
     @staticmethod
@@ -68,7 +70,8 @@ def add_gated_rows(v: Tensor, gates: Tensor, ids: Tensor, table: Tensor, scale: 
 
 @samples("gated_rows_forward", "gated_rows_backward")
 def _gated_rows_samples(make: Samples) -> Iterator[Call]:
-    rows, size = make.rows, -(-make.width // 4)
+    rows = make.rows
+    size = -(-make.width // 4)
     rest = make.strided(2, rows, 3), make.integers(-2, 13, 2, rows), make.strided(11, 3 * size), 1.5
     yield "gated_rows_forward", make.values(2, rows, 5, size)[:, :, 2:], *rest
     yield "gated_rows_backward", make.strided(2, rows, 3, size), *rest

@@ -35,7 +35,8 @@ def _grouped_output(x: Tensor, weight: Tensor, counts: Tensor, backward: bool, *
 
 def _groups(weight: Tensor, counts: Tensor) -> Iterator[tuple[Tensor, slice, slice]]:
     """Each matrix, with its rows and its columns of the output."""
-    edges, height = [0, *itertools.accumulate(counts.tolist())], weight.shape[1]
+    edges = [0, *itertools.accumulate(counts.tolist())]
+    height = weight.shape[1]
     for index, matrix in enumerate(weight):
         part, expert = divmod(index, len(counts))
         yield matrix, slice(edges[expert], edges[expert + 1]), slice(part * height, (part + 1) * height)
@@ -71,7 +72,8 @@ class GroupedLinear(Linear):
     """The next counts[e] rows of x meet expert e's matrices. The weight is [parts × experts, out, in]."""
 
     def __init__(self, counts: Tensor, bias: Tensor | None = None) -> None:
-        self.counts, self.bias = counts, bias
+        self.counts = counts
+        self.bias = bias
 
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None
@@ -93,7 +95,7 @@ def _experts_of(rows: Tensor, counts: Tensor) -> Tensor:
 
 
 class _BiasGradient(Function):
-    """Hands on a product that has added the bias itself."""
+    """Hands on a matmul that has added the bias itself."""
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, bias: Tensor, counts: Tensor) -> Tensor:
@@ -145,11 +147,14 @@ def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
 
 @samples("grouped_matmul", "grouped_weight_gradient_")
 def _grouped_samples(make: Samples) -> Iterator[Call]:
-    rows, width, x = make.rows, make.width, make.strided(make.rows, make.width)
+    rows = make.rows
+    width = make.width
+    x = make.strided(make.rows, make.width)
     counts = torch.tensor([rows // 3, 0, rows - rows // 3], device=make.device)
-    # The copy engine takes joined weights only in whole tiles.
+    # TMA takes joined weights only in whole tiles.
     for parts, outputs in enumerate((width // 2 + 16, width) if make.aligned else 2 * [width // 2 + 4], 1):
-        experts, grad = make.values(3 * parts, outputs, width), make.values(rows, parts * outputs)
+        experts = make.values(3 * parts, outputs, width)
+        grad = make.values(rows, parts * outputs)
         yield "grouped_matmul", x, experts, counts, False
         yield "grouped_matmul", grad, experts, counts, True
         yield "grouped_weight_gradient_", make.sums(*experts.shape), grad, x, counts

@@ -89,7 +89,8 @@ class _HeadLoss(Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, problem: _Problem, padding: int, unscaled: bool
     ) -> tuple[Tensor, ...]:
-        grad_hidden, bucket = hidden.new_empty(hidden.shape), bucket_of(weight) if unscaled else None
+        grad_hidden = hidden.new_empty(hidden.shape)
+        bucket = bucket_of(weight) if unscaled else None
         weight = _padded(weight, padding)
         total, grad_weight = gradient_sum(None if bucket is None else _padded(bucket, padding), weight)
         result = _chunked(hidden, weight, problem, (grad_hidden, total))
@@ -101,7 +102,7 @@ class _HeadLoss(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         grads = ctx.saved_tensors
-        return *(grads if ctx.unscaled else [grad * each for each in grads]), None, None, None
+        return *(grads if ctx.unscaled else [grad * tensor for tensor in grads]), None, None, None
 
 
 @op(plain_head_loss)

@@ -18,7 +18,7 @@ from pretrain.kernels.samples import Samples, samples
 Operands = tuple[Tensor, ...]
 
 
-Deferred = list[Callable[[], None]]  # each holds a product's operands, and adds its weight gradient
+Deferred = list[Callable[[], None]]  # each holds a matmul's operands, and adds its weight gradient
 
 
 _deferred: ContextVar[Deferred | None] = ContextVar("deferred", default=None)
@@ -109,17 +109,18 @@ def deferred_queue() -> Deferred | None:
 def _add_weight_gradient(linear: Linear, sums: Sequence[Tensor], operands: Operands) -> None:
     if len(sums) == 1:
         return linear.weight_gradient_(sums[0], operands)
-    rows = [len(each) for each in sums]
+    rows = [len(running) for running in sums]
     total = sums[0].new_zeros(sum(rows), *sums[0].shape[1:])
     linear.weight_gradient_(total, operands)
-    for own, part in zip(sums, total.split(rows), strict=True):
-        own += part
+    for running, part in zip(sums, total.split(rows), strict=True):
+        running += part
 
 
 class _Project(Function):
     @staticmethod
     def forward(ctx: Any, linear: Linear, count: int, x: Tensor, *parameters: Tensor) -> Tensor:
-        weights, biases = parameters[:count], parameters[count:]
+        weights = parameters[:count]
+        biases = parameters[count:]
         out, kept = linear.forward(x, _joined(weights), _joined(biases) if biases else None)
         ctx.save_for_backward(*weights, *kept)
         ctx.call = linear, count, len(biases), [bucket_of(weight) for weight in weights], deferred_queue()
@@ -127,8 +128,10 @@ class _Project(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, (linear, count, biases, buckets, queue) = ctx.saved_tensors, ctx.call
-        weight, fresh = _joined(saved[:count]), None
+        saved = ctx.saved_tensors
+        (linear, count, biases, buckets, queue) = ctx.call
+        weight = _joined(saved[:count])
+        fresh = None
         grad_x, operands = linear.input_gradient(grad, weight, saved[count:])
         if queue is not None and all(bucket is not None for bucket in buckets):
             queue.append(functools.partial(_add_weight_gradient, linear, buckets, operands))
@@ -137,13 +140,13 @@ class _Project(Function):
             linear.weight_gradient_(total, operands)
         if fresh is None and not biases:
             return None, None, grad_x, *[None] * count
-        rows = [each.shape[0] for each in saved[:count]]
+        rows = [tensor.shape[0] for tensor in saved[:count]]
         grad_biases = grad.sum(0, dtype=accumulation_dtype(weight.dtype)).split(rows) if biases else ()
         return None, None, grad_x, *([None] * count if fresh is None else fresh.split(rows)), *grad_biases
 
 
 def project(linear: Linear, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> Tensor:
-    """One product for all the weights, whose outputs come side by side. Several are first copied together."""
+    """One matmul for all the weights, whose outputs come side by side. Several are first copied together."""
     return _Project.apply(linear, len(weights), x, *weights, *biases)
 
 
@@ -180,8 +183,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @samples("matmul", "matmul_into_")
 def _products_samples(make: Samples) -> Iterator[Call]:
-    rows, width, outputs = make.rows, make.width, make.width // 2 + (16 if make.aligned else 4)
-    x, weight, grad = make.strided(rows, width), make.values(outputs, width), make.values(rows, outputs)
+    rows = make.rows
+    width = make.width
+    outputs = make.width // 2 + (16 if make.aligned else 4)
+    x = make.strided(rows, width)
+    weight = make.values(outputs, width)
+    grad = make.values(rows, outputs)
     yield "matmul", x, weight.T, make.values(outputs), 1.0, 1.0
     yield "matmul", grad, weight, None, 1.0, 0.0
     yield "matmul", grad, weight, x, 0.5, -2.0

@@ -219,9 +219,11 @@ def _all_columns(logits: Tensor, shard: VocabularyShard) -> Tensor:
 
 @samples("logit_statistics", "logit_gradient_", "loss_and_gradient_")
 def _head_samples(make: Samples) -> Iterator[Call]:
-    rows, width = make.rows, make.width
+    rows = make.rows
+    width = make.width
     vocabulary = 33 * width if make.aligned else width
-    logits, targets = make.strided(rows, vocabulary), make.integers(-9, vocabulary + 9, rows)
+    logits = make.strided(rows, vocabulary)
+    targets = make.integers(-9, vocabulary + 9, rows)
     yield "logit_statistics", logits, targets
     yield "logit_gradient_", logits, targets, logits.float().logsumexp(1), *make.sums(2, rows)
     padded = torch.nn.functional.pad(make.values(rows, vocabulary - 1), (0, 1))

@@ -92,9 +92,9 @@ def _stacks(matrices: list[Tensor]) -> Iterator[list[Tensor]]:
 def _normalised(matrices: list[Tensor], dtype: torch.dtype, working: torch.dtype) -> Tensor:
     """A norm over two axes of the stack would add in an order that depends on the stack's height."""
     x = matrices[0].new_empty(len(matrices), *matrices[0].shape, dtype=dtype)
-    each = x.unbind()
-    torch._foreach_copy_(each, matrices)
-    norms = torch.stack(torch._foreach_norm(each, 2, accumulation_dtype(dtype))).clamp_min_(NORM_FLOOR)
+    matrix = x.unbind()
+    torch._foreach_copy_(matrix, matrices)
+    norms = torch.stack(torch._foreach_norm(matrix, 2, accumulation_dtype(dtype))).clamp_min_(NORM_FLOOR)
     out = x if working == dtype else torch.empty_like(x, dtype=working)
     return torch.div(x, norms[:, None, None], out=out)
 
@@ -109,7 +109,8 @@ def iterate_(
     """R is made anew for each span. Input and result are rounded to `dtype`, and the rest to `working`."""
     singly = [[step] for span in spans for step in span]
     for stack in _stacks(matrices):
-        x, (rows, columns) = _normalised(stack, dtype, working), stack[0].shape
+        x = _normalised(stack, dtype, working)
+        (rows, columns) = stack[0].shape
         for steps in spans if max(rows, columns) >= OBLONG * min(rows, columns) else singly:
             x = x @ _factor(x.mT, steps, product) if rows > columns else _factor(x, steps, product) @ x
         torch._foreach_copy_(stack, (x if stack[0].dtype == dtype else x.to(dtype)).unbind())
@@ -128,7 +129,8 @@ def restart_span(dtype: torch.dtype) -> int:
 @primitive("matrices", fake=no_result)
 def orthogonalize_(matrices: list[Tensor], coefficients: list[float], dtype: torch.dtype) -> None:
     """`coefficients` holds each step's a, b and c in turn."""
-    steps, span = triples(coefficients), restart_span(dtype)
+    steps = triples(coefficients)
+    span = restart_span(dtype)
     spans = [steps[start : start + span] for start in range(0, len(steps), span)]
     iterate_(matrices, spans, dtype, dtype, symmetric_matmul)
 
@@ -154,8 +156,10 @@ def newton_schulz_(matrices: Tensor | list[Tensor], steps: Coefficients, dtype: 
 
 @samples("symmetric_matmul", "orthogonalize_")
 def _newton_schulz_samples(make: Samples) -> Iterator[Call]:
-    rows, width = make.rows, make.width
-    square, stack = make.values(2, rows, rows), make.values(2, rows, width)
+    rows = make.rows
+    width = make.width
+    square = make.values(2, rows, rows)
+    stack = make.values(2, rows, width)
     yield "symmetric_matmul", stack, stack.mT, None, 1.0, 0.0
     yield "symmetric_matmul", stack.mT, stack, None, 1.0, 0.0
     yield "symmetric_matmul", stack, stack.mT, square + square.mT, 0.5, -2.0

@@ -96,7 +96,8 @@ def norm_gradient(
     along: Tensor | None = None,
 ) -> Tensor:
     scale = inverse_rms(x, eps) if scale is None else scale[..., None]
-    unit, weighted = x * scale, upcast(grad) * weight
+    unit = x * scale
+    weighted = upcast(grad) * weight
     grad_weight.add_((grad * unit).flatten(0, -2).sum(0))
     along = (weighted * unit).mean(-1) if along is None else along
     return scale * (weighted - unit * along[..., None])
@@ -150,7 +151,8 @@ def layer_norm_backward(
     grad_weight: Tensor,
     grad_bias: Tensor,
 ) -> Tensor:
-    (unit, scale), weighted = standardised(x, eps), upcast(grad) * weight
+    (unit, scale) = standardised(x, eps)
+    weighted = upcast(grad) * weight
     grad_weight.add_((grad * unit).flatten(0, -2).sum(0))
     grad_bias.add_(upcast(grad).flatten(0, -2).sum(0))
     along = unit * (weighted * unit).mean(-1, keepdim=True)
@@ -167,7 +169,8 @@ class _Norm(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight, bias)
-        ctx.buckets, ctx.eps = (bucket_of(weight), bucket_of(bias)), eps
+        ctx.buckets = (bucket_of(weight), bucket_of(bias))
+        ctx.eps = eps
         if bias is None:
             return rms_norm_forward(x, weight, eps)
         return layer_norm_forward(x, weight, bias, eps)
@@ -203,7 +206,9 @@ class _SplitNorm(Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, mean: Callable[[Tensor], Tensor]) -> Tensor:
         scale = (mean(row_dots(x, x)) / len(weight) + eps).rsqrt()
         ctx.save_for_backward(x, weight, scale)
-        ctx.bucket, ctx.eps, ctx.mean = bucket_of(weight), eps, mean
+        ctx.bucket = bucket_of(weight)
+        ctx.eps = eps
+        ctx.mean = mean
         return rms_norm_forward(x, weight, eps, scale)
 
     @staticmethod
@@ -269,7 +274,9 @@ class _AddNorm(Function):
         else:
             x, normed = add_layer_norm_forward(residual, branch, weight, bias, eps, rate, keys)
         ctx.save_for_backward(x, weight, bias, keys)
-        ctx.buckets, ctx.eps, ctx.rate = (bucket_of(weight), bucket_of(bias)), eps, rate
+        ctx.buckets = (bucket_of(weight), bucket_of(bias))
+        ctx.eps = eps
+        ctx.rate = rate
         return x, normed
 
     @staticmethod
@@ -302,9 +309,13 @@ def add_layer_norm(
 
 @samples("rms_norm_forward", "add_rms_norm_forward", "rms_norm_backward")
 def _norms_samples(make: Samples) -> Iterator[Call]:
-    rows, width = make.rows, make.width
-    x, other, grad = make.strided(rows, width), make.values(rows, width), make.values(width, rows).T
-    weight, keys = make.values(width), make.integers(-(2**63), 2**63 - 1, rows)
+    rows = make.rows
+    width = make.width
+    x = make.strided(rows, width)
+    other = make.values(rows, width)
+    grad = make.values(width, rows).T
+    weight = make.values(width)
+    keys = make.integers(-(2**63), 2**63 - 1, rows)
     yield "rms_norm_forward", x, weight, 0.1
     yield "add_rms_norm_forward", x, other, weight, 0.1, 0.0, None
     yield "add_rms_norm_forward", other, x, weight, 0.1, 0.3, keys
@@ -314,16 +325,22 @@ def _norms_samples(make: Samples) -> Iterator[Call]:
 
 @samples("row_dots")
 def _dots_samples(make: Samples) -> Iterator[Call]:
-    a, b = make.strided(2, make.rows, make.width), make.values(2, make.rows, make.width)
+    a = make.strided(2, make.rows, make.width)
+    b = make.values(2, make.rows, make.width)
     yield "row_dots", a, b
     yield "row_dots", b, a, make.values(make.width)
 
 
 @samples("layer_norm_forward", "add_layer_norm_forward", "layer_norm_backward")
 def _layer_norm_samples(make: Samples) -> Iterator[Call]:
-    rows, width = make.rows, make.width
-    x, grad, weight = make.strided(rows, width).add_(2), make.values(width, rows).T, make.values(width)
-    other, bias, keys = make.values(rows, width), make.values(width), make.integers(0, 2**63 - 1, rows)
+    rows = make.rows
+    width = make.width
+    x = make.strided(rows, width).add_(2)
+    grad = make.values(width, rows).T
+    weight = make.values(width)
+    other = make.values(rows, width)
+    bias = make.values(width)
+    keys = make.integers(0, 2**63 - 1, rows)
     yield "layer_norm_forward", x, weight, bias, 0.1
     yield "add_layer_norm_forward", x, other, weight, bias, 0.1, 0.0, None
     yield "add_layer_norm_forward", other, x, weight, bias, 0.1, 0.3, keys

@@ -23,7 +23,9 @@ def plain_norm_rope(
 ) -> Tensor:
     y = upcast(x) if weight is None else plain_rms_norm(upcast(x), weight, eps)
     if cos is not None and sin is not None:
-        half, cos, sin = cos.shape[-1], cos[:, None], sin[:, None]
+        half = cos.shape[-1]
+        cos = cos[:, None]
+        sin = sin[:, None]
         left, right, rest = y.split([half, half, y.shape[-1] - 2 * half], -1)
         y = torch.cat([left * cos - right * sin, right * cos + left * sin, rest], -1)
     return y.to(x.dtype)
@@ -101,12 +103,14 @@ class _NormRope(Function):
         ctx: Any, x: Tensor, weight: Tensor | None, eps: float, cos: Tensor | None, sin: Tensor | None
     ) -> Tensor:
         ctx.save_for_backward(None if weight is None else x, weight, cos, sin)
-        ctx.bucket, ctx.eps = bucket_of(weight), eps
+        ctx.bucket = bucket_of(weight)
+        ctx.eps = eps
         return _rotated(x, weight, eps, cos, sin)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, cos, sin), grad_x = ctx.saved_tensors, grad.new_empty(grad.shape)
+        (x, weight, cos, sin) = ctx.saved_tensors
+        grad_x = grad.new_empty(grad.shape)
         grad_weight = _rotate_back_(grad_x, grad, x, weight, ctx.bucket, ctx.eps, cos, sin)
         return grad_x, grad_weight, None, None, None
 
@@ -135,7 +139,8 @@ class _SplitHeads(Function):
         cos: Tensor | None,
         sin: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        ctx.heads, ctx.eps = (shape[2], key_heads, key_heads), eps
+        ctx.heads = (shape[2], key_heads, key_heads)
+        ctx.eps = eps
         ctx.buckets = bucket_of(query_norm), bucket_of(key_norm)
         by_head = qkv.view(shape[0], shape[1], sum(ctx.heads), shape[3])
         if query_norm is None:
@@ -196,9 +201,12 @@ def split_heads(
 
 @samples("norm_rope_forward_", "norm_rope_backward_")
 def _rope_samples(make: Samples) -> Iterator[Call]:
-    rows, half = make.rows, make.width // 4 + (not make.aligned)
-    x, grad = make.strided(2, rows, 3, 2 * half), make.values(2, 3, rows, 2 * half).transpose(1, 2)
-    weight, angles = make.values(2 * half), make.sums(rows, half)
+    rows = make.rows
+    half = make.width // 4 + (not make.aligned)
+    x = make.strided(2, rows, 3, 2 * half)
+    grad = make.values(2, 3, rows, 2 * half).transpose(1, 2)
+    weight = make.values(2 * half)
+    angles = make.sums(rows, half)
     rope = angles.cos(), angles.sin()
 
     def some_heads() -> Tensor:

@@ -94,6 +94,7 @@ def _updates_samples(make: Samples) -> Iterator[Call]:
     for copy in False, True:
         update = flat().to(make.dtype) if copy else flat()
         yield "apply_update_", flat(), update, now, 0.5, 2.0, 0.7, flat().bfloat16() if copy else None
-        state, constants = (flat(), flat(), flat(), flat().square()), (0.5, 0.8, 0.9, 0.01, 0.2)
+        state = (flat(), flat(), flat(), flat().square())
+        constants = (0.5, 0.8, 0.9, 0.01, 0.2)
         yield "adamw_", *state, now, *constants, flat().bfloat16() if copy else None
     yield "sum_of_squares", flat()

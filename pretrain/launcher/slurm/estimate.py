@@ -27,8 +27,10 @@ def estimates(config: Config) -> list[dict[str, Any]]:
         log.warning("There is no estimate: %s in slurm.sbatch_args changes the job's nodes.", option)
         return []
     device, most_memory = _device(config.slurm, config.train.precision == "fp8")
-    planned, counts, fixed = with_precision(config, device), config.slurm.node_counts, fixed_keys(config)
-    found: list[dict[str, Any]] = []
+    planned = with_precision(config, device)
+    counts = config.slurm.node_counts
+    fixed = fixed_keys(config)
+    rows: list[dict[str, Any]] = []
     for nodes in sorted({counts[0], counts[-1]}):
         try:
             search = Search(planned, nodes * config.slurm.ranks, device, fixed)
@@ -38,23 +40,25 @@ def estimates(config: Config) -> list[dict[str, Any]]:
             log.warning("There is no estimate. %s", error)
             return []
         layout = next(iter(search.layouts()), None) or _beyond_the_limit(search, most_memory)
-        found.append({"nodes": nodes, "device": device.name, **describe(layout, device)})
-        whole = duration(found[-1]["run_seconds"])
+        rows.append({"nodes": nodes, "device": device.name, **describe(layout, device)})
+        whole = duration(rows[-1]["run_seconds"])
         log.info("Estimate for %s. The whole run takes about %s.", summary(layout, device), whole)
     # A count with few divisors may leave no layout, where fewer nodes have one.
-    for nodes in counts[1:-1][:MOST_COUNTS_BETWEEN] if config.parallel.auto else ():
-        search = Search(planned, nodes * config.slurm.ranks, device._replace(memory=most_memory), fixed)
-        if not search.layouts(most_shapes=1):
-            raise UserError(
-                f"slurm.nodes={config.slurm.nodes} may give {nodes}. {why_none(search)} "
-                f"Or use slurm.nodes={counts[-1]}."
-            )
-    return found
+    if config.parallel.auto:
+        for nodes in counts[1:-1][:MOST_COUNTS_BETWEEN]:
+            search = Search(planned, nodes * config.slurm.ranks, device._replace(memory=most_memory), fixed)
+            if not search.layouts(most_shapes=1):
+                raise UserError(
+                    f"slurm.nodes={config.slurm.nodes} may give {nodes}. {why_none(search)} "
+                    f"Or use slurm.nodes={counts[-1]}."
+                )
+    return rows
 
 
 def _beyond_the_limit(search: Search, most_memory: int) -> Candidate:
     """A start chooses within the usable memory, but a layout that the user gave may fill all of it."""
-    smallest, is_chosen = search.smallest, free_keys(search.config)
+    smallest = search.smallest
+    is_chosen = free_keys(search.config)
     if not smallest:
         raise UserError(why_none(search))
     if smallest.memory_bytes > most_memory * (USABLE_MEMORY if is_chosen else 1):
@@ -74,7 +78,8 @@ def _device(slurm: SlurmConfig, needs_fp8: bool) -> tuple[Device, int]:
         raise UserError(
             f"slurm.device={slurm.device} is not a known GPU. {hint} Or give slurm.device_memory."
         )
-    device, most_memory = this_machine(slurm.ranks), 0
+    device = this_machine(slurm.ranks)
+    most_memory = 0
     if slurm.gpus_per_node or _given(slurm, "--gpus|-G|(--gres=(.*,)?)?gpu:"):
         named = [DEVICES[slurm.device.upper()]] if slurm.device else _gpus(slurm)
         named = [gpu for gpu in named if not (needs_fp8 and gpu and gpu.name in WITHOUT_FP8)] or named
@@ -96,7 +101,7 @@ def _device(slurm: SlurmConfig, needs_fp8: bool) -> tuple[Device, int]:
 
 
 def _given(slurm: SlurmConfig, pattern: str) -> str | None:
-    """The user's own options for sbatch outrank the `slurm` keys."""
+    """The user's own options for sbatch override the `slurm` keys."""
     return next((argument for argument in slurm.sbatch_args if re.match(pattern, argument)), None)
 
 

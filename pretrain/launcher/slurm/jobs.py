@@ -94,7 +94,7 @@ def gpus_in(gres: str) -> list[tuple[str | None, int]]:
 
 
 def queue_script(script: Path, after: int | None = None) -> int:
-    """A variable such as SBATCH_PARTITION would outrank the script, so sbatch does not see it."""
+    """A variable such as SBATCH_PARTITION would override the script, so sbatch does not see it."""
     directives = b" ".join(re.findall(rb"^#SBATCH( .*)", script.read_bytes(), flags=re.MULTILINE))
     options = [option.decode() for option in re.findall(rb' "?--?((?<=--)[a-z-]+|\w)', directives)]
     rivals = {"SBATCH_" + _VARIABLE_OF.get(option, option).upper().replace("-", "_") for option in options}

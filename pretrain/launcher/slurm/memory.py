@@ -30,7 +30,8 @@ def memory_option(config: Config, cpus: int) -> str | None:
         return None
     needed = _node_bytes(config)
     try:
-        partition, cluster = _partition(slurm), jobs.call("scontrol", "show", "config")
+        partition = _partition(slurm)
+        cluster = jobs.call("scontrol", "show", "config")
     except jobs.Refused:  # --dry-run works on a laptop too
         return f"{math.ceil(needed / GIB)}G"
     counts = {"GPU": slurm.gpus_per_node, "CPU": cpus, "Node": 1}
@@ -45,7 +46,8 @@ def memory_option(config: Config, cpus: int) -> str | None:
 
 def _node_bytes(config: Config) -> float:
     """What the fullest node needs, when the job gets its fewest nodes."""
-    ranks, nodes = config.slurm.ranks, config.slurm.node_counts[0]
+    ranks = config.slurm.ranks
+    nodes = config.slurm.node_counts[0]
     even_share = sum(spec.size for spec in state_specs(config).values()) / nodes
 
     # A save pins one replica of each bucket. With many replicas, the first node has the largest buckets.
@@ -73,6 +75,6 @@ def _setting(kind: str, counts: dict[str, int], *levels: str) -> float:
     """A node's bytes by DefMemPerCPU and its like, from the first level that sets any."""
     for level in levels:
         for unit, count in counts.items():
-            if found := re.search(rf"\b{kind}MemPer{unit} *= *([1-9]\d*)", level):
-                return int(found[1]) * count * MIB
+            if match := re.search(rf"\b{kind}MemPer{unit} *= *([1-9]\d*)", level):
+                return int(match[1]) * count * MIB
     return math.inf

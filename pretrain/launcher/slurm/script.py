@@ -21,10 +21,12 @@ SAVE_SECONDS = 300
 
 
 def batch_script(config: Config) -> str:
-    slurm, run_dir = config.slurm, config.run.dir
+    slurm = config.slurm
+    run_dir = config.run.dir
     _check_variables(slurm)
     srun = ["srun", "--kill-on-bad-exit=1", "--export=ALL", f"--ntasks-per-node={slurm.ranks}"]
-    srun += [f"--cpus-per-task={_cpus(slurm)}"] if _cpus(slurm) else []
+    if _cpus(slurm):
+        srun += [f"--cpus-per-task={_cpus(slurm)}"]
     size = f'--nodes="$SLURM_JOB_NUM_NODES" --ntasks=$((SLURM_JOB_NUM_NODES * {slurm.ranks}))'
     train = [*slurm.wrapper, _python(slurm), "-m", "pretrain", "train", "--resume", run_dir]
     command = [
@@ -47,9 +49,11 @@ def batch_script(config: Config) -> str:
 
 
 def _options(config: Config) -> list[str]:
-    slurm, folder = config.slurm, Path(config.run.dir)
+    slurm = config.slurm
+    folder = Path(config.run.dir)
     save_seconds = slurm.save_seconds or max(1, min(SAVE_SECONDS, (slurm.seconds or 4 * SAVE_SECONDS) // 4))
-    log, cpus = str(folder / LOG), slurm.ranks * (_cpus(slurm) or 1)
+    log = str(folder / LOG)
+    cpus = slurm.ranks * (_cpus(slurm) or 1)
     options = {
         "job-name": re.sub(r"[^\w.-]+", "-", folder.name, flags=re.ASCII)[:100],
         "nodes": slurm.nodes,
@@ -81,7 +85,7 @@ def _gpus_per_node(slurm: SlurmConfig) -> str | None:
         return None
     if not slurm.gpus_per_node:
         return None
-    # Our count outranks the variable's, which sbatch will not see. The type of GPU is taken from it.
+    # Our count overrides the variable's, which sbatch will not see. The type of GPU is taken from it.
     inherited = [] if given else gpus_in(os.environ.get("SBATCH_GRES", ""))
     kind = inherited[0][0] if inherited else None
     return f"{kind}:{slurm.gpus_per_node}" if kind else str(slurm.gpus_per_node)

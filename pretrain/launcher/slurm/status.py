@@ -45,7 +45,8 @@ def refuse_if_taken(directory: RunDirectory) -> None:
 
 def current_status(directory: RunDirectory) -> tuple[Status, slurm.QueueEntry | None]:
     """A run that SLURM will start again is `queued`, whatever ended it."""
-    status, record = directory.status(), slurm.JobRecord.read(directory.path)
+    status = directory.status()
+    record = slurm.JobRecord.read(directory.path)
     if directory.is_live():
         return replace(status, state="running") if status.state == "queued" else status, None
     is_retried = status.state == "failed" and status.fault in ("machine", "memory")
@@ -68,7 +69,8 @@ def current_status(directory: RunDirectory) -> tuple[Status, slurm.QueueEntry | 
 
 def stop(directory: RunDirectory, wait: bool) -> None:
     """A job that trains saves first. One that does not has nothing to lose, and is cancelled."""
-    job, live = active_job(directory), directory.is_live()
+    job = active_job(directory)
+    live = directory.is_live()
     if not live and not job:
         log.info("%s is not running.", directory.path)
         return

@@ -5,24 +5,24 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pretrain.checkpoint.catalog import list_checkpoints
-from pretrain.checkpoint.source import fetch_weights
 from pretrain.config import Config
 from pretrain.config.plugins import refuse_unlisted, reloaded
 from pretrain.config.private import may_hold_credential
+from pretrain.convert.init_from import fetch_weights
 from pretrain.data.cache import Cache
 from pretrain.data.corpus import fetch_from_hub
 from pretrain.data.length import total_steps
-from pretrain.data.sources import training_sources
+from pretrain.data.sources.find import training_sources
 from pretrain.errors import UserError
 from pretrain.files import write_atomically
 from pretrain.launcher.slurm import jobs as slurm
 from pretrain.launcher.slurm.script import SCRIPT, batch_script
 from pretrain.launcher.slurm.status import refuse_if_taken
+from pretrain.preflight.resolve import review
+from pretrain.preflight.stored_commands import check_stored_commands
 from pretrain.run import records
 from pretrain.run.directory import RunDirectory
-from pretrain.run.preflight import review
 from pretrain.run.start import decide_start, keep_source
-from pretrain.run.stored_commands import check_stored_commands
 from pretrain.sharding.checks import check_layout, layout_problem
 
 _HINTS = {
@@ -42,10 +42,11 @@ def check(config: Config) -> Config:
     refuse_if_taken(RunDirectory(config.run.dir))
     check_stored_commands(config)
     config = reloaded(config)
-    counts, ranks = config.slurm.node_counts, config.slurm.ranks
-    found = review(config, counts[-1] * ranks)
-    found.warn()
-    config = found.config
+    counts = config.slurm.node_counts
+    ranks = config.slurm.ranks
+    reviewed = review(config, counts[-1] * ranks)
+    reviewed.warn()
+    config = reviewed.config
     refuse_unlisted(config)
     for nodes in reversed(counts):
         if layout_problem(config, nodes * ranks):

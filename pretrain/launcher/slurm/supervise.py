@@ -14,7 +14,7 @@ from pretrain.checkpoint.catalog import list_checkpoints
 from pretrain.comm.environment import first_node_variable
 from pretrain.config import Config
 from pretrain.console import log
-from pretrain.errors import FAULT_SUFFIX, REFUSAL_FILE, Failure, UserError, is_passing, retried
+from pretrain.errors import FAULT_SUFFIX, REFUSAL_FILE, Failure, UserError, is_transient, retried
 from pretrain.files import refresh
 from pretrain.launcher.silence import Silence
 from pretrain.launcher.slurm import jobs as slurm
@@ -35,7 +35,8 @@ class Supervisor:
     def __init__(self, directory: RunDirectory, command: list[str]) -> None:
         if "SLURM_JOB_ID" not in os.environ:
             raise UserError("`pretrain supervise` belongs in an sbatch script. Use `pretrain submit`.")
-        self.directory, self.command = directory, command
+        self.directory = directory
+        self.command = command
         self.requeues = int(os.environ.get("SLURM_RESTART_COUNT", "0"))
         self.job = slurm.JobRecord(int(os.environ["SLURM_JOB_ID"]), os.environ["SLURM_JOB_NAME"])
         self.signals: set[int] = set()
@@ -51,7 +52,7 @@ class Supervisor:
         try:
             self._supervise()
         except Exception as error:
-            if not is_passing(error) or self.fate != "ours":
+            if not is_transient(error) or self.fate != "ours":
                 raise
             log.error("%s", error)
             self._requeue()
@@ -89,7 +90,7 @@ class Supervisor:
         try:
             return self.directory.config() if self.directory.config_file.exists() else Config()
         except (OSError, Failure) as error:
-            if is_passing(error):
+            if is_transient(error):
                 return Config()
             raise
 
@@ -122,11 +123,13 @@ class Supervisor:
     def _start(self) -> Status:
         """Run the ranks once. Records why they ended, where they could not."""
         directory = self.directory
-        before, launched = directory.recorded_status(), time.time()
+        before = directory.recorded_status()
+        launched = time.time()
         code, hang = self._run_command()
         refresh(directory.path)
         lock.end_lease_of(directory.lock_file, self.job.id)
-        status, refusal = directory.recorded_status(), _take(self.refusal_file)
+        status = directory.recorded_status()
+        refusal = _take(self.refusal_file)
         fault = _take(Path(f"{self.refusal_file}{FAULT_SUFFIX}"))
         began = status != before
         self.has_worked |= began or bool(hang or fault)
@@ -149,7 +152,7 @@ class Supervisor:
             with directory.writing():
                 directory.set_status(state=status.state, fault=status.fault, error=status.error)
                 if status.fault == "machine" and status.state == "failed":
-                    directory.mend()
+                    directory.remove_partial_files()
                     directory.add_event("error", directory.status().step, status.error or "", began=launched)
         return status
 

@@ -7,6 +7,7 @@ from pretrain.optim.rules.muon import muon_scale
 class CautiousDecayHooks(OptimizerHooks):
     def edit_updates(self) -> None:
         for state in self.states:
-            weight, update = state.shard.master, state.shard.gradient
+            weight = state.shard.master
+            update = state.shard.gradient
             rate = state.weight_decay / muon_scale(state.shard.spec, self.config)
             update.addcmul_(weight, update * weight >= 0, value=rate)

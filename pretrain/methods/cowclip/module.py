@@ -16,6 +16,6 @@ class TokenCounter(nn.Module):
     def forward(self, x: None, inputs: Inputs) -> Tensor:
         if self.counts_tokens:
             ids = inputs.tokens.flatten()
-            counts = ids.new_zeros(self.vocabulary).scatter_add_(0, ids, inputs.real.flatten().long())
+            counts = ids.new_zeros(self.vocabulary).scatter_add_(0, ids, inputs.padding_mask.flatten().long())
             inputs.extras.statistics["occurrences"] = counts
         return self.embedding(x, inputs)

@@ -13,7 +13,6 @@ class Elastic(Method):
     name = "elastic"
     wrapper = "pretrain.methods.elastic.module:ElasticBlock"
     order = 2  # a bypassed block takes its tape and its scalars with it
-    only_in_training = ("elastic",)
     why_shapes_vary = "model.elastic trains another part of the model at each step"
 
     def is_on(self) -> bool:
@@ -24,7 +23,8 @@ class Elastic(Method):
         return {"elastic_step": step} if training else {}
 
     def conflicts(self, config: Config) -> Iterator[str]:
-        elastic, moe = self.model.elastic, self.model.moe
+        elastic = self.model.elastic
+        moe = self.model.moe
         if elastic.width and moe.experts < 2 * moe.top_k:
             yield (
                 "model.elastic.width routes within half the experts. "

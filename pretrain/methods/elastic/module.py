@@ -21,7 +21,8 @@ class SubModel(NamedTuple):
 
 def draw_sub_model(config: Config, step: int) -> SubModel | None:
     """A function of the seed and the step, so that all ranks agree."""
-    model, elastic = config.model, config.model.elastic
+    model = config.model
+    elastic = config.model.elastic
     if not (elastic.depth or elastic.width or elastic.sparsity):
         return None
     generator = np.random.default_rng(hashed_key(config.train.seed, "elastic", step))
@@ -39,7 +40,9 @@ def draw_sub_model(config: Config, step: int) -> SubModel | None:
 class ElasticBlock(nn.Module):
     def __init__(self, block: nn.Module, layer: int, parts: Parts) -> None:
         super().__init__()
-        self.block, self.layer, self.config = block, layer, parts.config
+        self.block = block
+        self.layer = layer
+        self.config = parts.config
 
     def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
         step = inputs.flags.get("elastic_step")

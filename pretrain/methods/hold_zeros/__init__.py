@@ -9,7 +9,6 @@ class HoldZeros(Method):
     name = "hold_zeros"
     gradient_hook = "pretrain.methods.hold_zeros.hooks:mask_gradient"
     optimizer_hooks = "pretrain.methods.hold_zeros.hooks:HoldZerosHooks"
-    only_in_training = ("hold_zeros",)
     inherited = ("hold_zeros",)
 
     def is_on(self) -> bool:

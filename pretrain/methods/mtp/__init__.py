@@ -18,7 +18,6 @@ class MultiTokenPrediction(Method):
     name = switch = "mtp"
     wrapper = "pretrain.methods.mtp.module:MultiTokenBlock"
     extra_blocks = 1
-    only_in_training = ("mtp_loss",)
 
     def is_on(self) -> bool:
         return self.model.mtp
@@ -27,7 +26,8 @@ class MultiTokenPrediction(Method):
         return layer == self.model.layers
 
     def tensors(self, layer: int) -> list[TensorSpec]:
-        model, norms = self.model, ("embedding_norm", "hidden_norm", "final_norm")
+        model = self.model
+        norms = ("embedding_norm", "hidden_norm", "final_norm")
         specs = [spec for name in norms for spec in stream_norm(model, name)]
         return (
             [*specs, tensor("join", "matrix", out=model.dim, dim=2 * model.dim)] if self.wraps(layer) else []

@@ -2,7 +2,8 @@
 
 from pretrain.optim.hooks import OptimizerHooks, by_rows, gradients
 
-BETA, EPS = 0.95, 1e-10
+BETA = 0.95
+EPS = 1e-10
 
 
 class NorMuonHooks(OptimizerHooks):
@@ -15,5 +16,6 @@ class NorMuonHooks(OptimizerHooks):
             for data, rows in by_rows(state, variance, squares):
                 data.lerp_(rows / state.shard.spec.shape[-1], 1 - BETA)
             state.shard.gradient.div_(variance.sqrt() + EPS)
-        before, after = self.matrix_norms(squares), self.matrix_norms(self.row_squares(gradients))
+        before = self.matrix_norms(squares)
+        after = self.matrix_norms(self.row_squares(gradients))
         self.scale_rows(gradients, {name: norm / after[name].clamp(min=EPS) for name, norm in before.items()})

@@ -15,7 +15,8 @@ class QkClipHooks(OptimizerHooks):
         return name.endswith("attention.query") or (name.endswith("attention.key") and not shared)
 
     def edit_weights(self) -> None:
-        model, limit = self.config.model, self.config.optim.qk_clip
+        model = self.config.model
+        limit = self.config.optim.qk_clip
         power = 1.0 if model.key_heads < model.heads else 0.5
         factors = {}
         for spec in self.specs:
@@ -25,4 +26,4 @@ class QkClipHooks(OptimizerHooks):
             by_row = ((limit / largest.clamp(min=limit)) ** power).repeat_interleave(model.head_size)
             factors[spec.name] = by_row.unsqueeze(1) if len(spec.shape) > 1 else by_row
         self.scale_rows(weights, factors)
-        self.engine.publish_weights()
+        self.engine.copy_master_to_params()

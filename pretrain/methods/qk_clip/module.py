@@ -23,22 +23,23 @@ class LargestLogits(nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, first: Tensor | None, inputs: Inputs) -> None:
         if torch.is_grad_enabled():
-            largest = largest_logits(q, k, first, inputs.real, self.scale)
+            largest = largest_logits(q, k, first, inputs.padding_mask, self.scale)
             inputs.extras.statistics["logits"] = F.pad(largest, self.other_heads)
 
 
 @torch.no_grad()
 def largest_logits(
-    q: Tensor, k: Tensor, first: Tensor | None, real: Tensor, scale: float | None = None
+    q: Tensor, k: Tensor, first: Tensor | None, padding_mask: Tensor, scale: float | None = None
 ) -> Tensor:
     """q [rows, positions, heads, size] and k [rows, positions, key heads, size] -> [heads]"""
     _, length, heads, size = q.shape
     positions = torch.arange(length, device=q.device)
     largest = []
     for start in range(0, length, QUERIES_AT_ONCE):
-        queries, keys = slice(start, start + QUERIES_AT_ONCE), slice(start + QUERIES_AT_ONCE)
+        queries = slice(start, start + QUERIES_AT_ONCE)
+        keys = slice(start + QUERIES_AT_ONCE)
         logits = torch.einsum("bqgrd,bkgd->grbqk", q[:, queries].unflatten(2, (k.shape[2], -1)), k[:, keys])
-        visible = (positions[keys] <= positions[queries, None]) & real[:, queries, None]
+        visible = (positions[keys] <= positions[queries, None]) & padding_mask[:, queries, None]
         if first is not None:
             visible &= positions[keys] >= first[:, queries, None]
         largest.append(logits.masked_fill(~visible, -math.inf).reshape(heads, -1).amax(1))

@@ -31,4 +31,4 @@ class WithEmbedding(ResidualStream):
         return torch.cat([output, rest], -1)
 
     def reduce(self, streams: Tensor) -> Tensor:
-        return streams[..., : self.dim].contiguous()
+        return streams[..., : self.dim]

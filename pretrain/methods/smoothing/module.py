@@ -25,11 +25,11 @@ class SmoothingMeter(nn.Module):
 
     def _measure(self, output: Tensor, inputs: Inputs) -> Tensor:
         """The sums over rows of the cosine and the spread, and the count of rows."""
-        hidden = self.tp.gather(self.reduce_streams(output))
-        hidden = hidden.view(*inputs.real.shape, -1).to(inputs.cos.dtype)  # [rows, positions, dim]
+        hidden = self.tp.all_gather_seq(self.reduce_streams(output))
+        hidden = hidden.view(*inputs.padding_mask.shape, -1).to(inputs.cos.dtype)  # [rows, positions, dim]
 
         def over_sequence(values: Tensor) -> Tensor:
-            return self.cp.total(values * inputs.real.unsqueeze(-1))  # [rows, dim]
+            return self.cp.total(values * inputs.padding_mask.unsqueeze(-1))  # [rows, dim]
 
         directions = over_sequence(F.normalize(hidden, dim=-1))
         total = over_sequence(hidden)

@@ -18,7 +18,6 @@ class SparseAttention(Method):
     order = -1
     wrapper = "pretrain.methods.sparse_attention.module:WithSparseAttention"
     switch = "sparse_attention.block"
-    only_in_training = ("sparse_attention.start", "sparse_attention.until")
 
     def is_on(self) -> bool:
         return self.model.sparse_attention.block > 0

@@ -16,7 +16,6 @@ class AdaTape(Method):
     name = "tape"
     wrapper = "pretrain.methods.tape.module:Tape"
     switch = "tape.entries"
-    only_in_training = ("tape.ponder_loss",)
 
     def is_on(self) -> bool:
         return self.model.tape.entries > 0

@@ -14,10 +14,15 @@ class Tape(nn.Module):
     def __init__(self, block: nn.Module, layer: int, parts: Parts) -> None:
         super().__init__()
         model = parts.config.model
-        self.block, self.tape, self.tp = block, model.tape, parts.axes.tp
-        self.bank, self.norm = parts["bank"], parts["norm"]
-        self.gate_up, self.down = parts.linear("gate", "up"), parts.linear("down")
-        self.key_size, self.eps = max(1, model.dim // model.heads), model.norm_eps
+        self.block = block
+        self.tape = model.tape
+        self.tp = parts.axes.tp
+        self.bank = parts["bank"]
+        self.norm = parts["norm"]
+        self.gate_up = parts.linear("gate", "up")
+        self.down = parts.linear("down")
+        self.key_size = max(1, model.dim // model.heads)
+        self.eps = model.norm_eps
         copies = 1 if self.tp.splits_tokens else self.tp.group.size  # ranks that read for each token
         self.ponder_weight = model.tape.ponder_loss / (parts.config.data.seq_len * copies)
 
@@ -26,9 +31,9 @@ class Tape(nn.Module):
         reads, active, ponder = self.read(x)
         emitted = kernels.joined_swiglu(self.gate_up(reads.flatten(0, 1).to(x.dtype)))
         summed = (emitted.view(*active.shape, -1) * active.unsqueeze(-1)).sum(0)  # `down` is linear
-        real = self.tp.own_tokens(inputs.real.flatten())
-        inputs.extras.add_loss((ponder * real).sum() * inputs.sequence_weight * self.ponder_weight)
-        inputs.extras.statistics["tape"] = torch.stack([(active * real).sum(), real.sum()])
+        padding_mask = self.tp.own_tokens(inputs.padding_mask.flatten())
+        inputs.extras.add_loss((ponder * padding_mask).sum() * inputs.sequence_weight * self.ponder_weight)
+        inputs.extras.statistics["tape"] = torch.stack([(active * padding_mask).sum(), padding_mask.sum()])
         return x + self.down(summed)
 
     def read(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -37,8 +42,10 @@ class Tape(nn.Module):
         bank = kernels.rms_norm(self.bank, norm, self.eps)
         query = kernels.rms_norm(x.to(bank.dtype), norm, self.eps)[:, : self.key_size]
         used = query.new_zeros(len(query), len(bank), dtype=torch.bool)
-        halting, ponder = query.new_zeros(len(query)), query.new_zeros(len(query))
-        reads, active = [], []
+        halting = query.new_zeros(len(query))
+        ponder = query.new_zeros(len(query))
+        reads = []
+        active = []
         for _ in range(self.tape.reads):
             scores = (query @ bank[:, : self.key_size].T).detach().masked_fill(used, -math.inf)
             chosen = scores.topk(self.tape.entries_per_read).indices

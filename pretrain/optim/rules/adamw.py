@@ -9,7 +9,8 @@ class AdamW(UpdateRule):
         """The kernel clips."""
 
     def step(self, state: ShardState, rates: Rates) -> None:
-        shard, optim = state.shard, self.config.optim
+        shard = state.shard
+        optim = self.config.optim
         tensors = shard.master, shard.gradient, state.slots["mean"], state.slots["variance"]
         constants = state.lr_scale, optim.betas[0], optim.betas[1], state.eps, state.weight_decay
         updates.adamw_(*tensors, rates.packed, *constants, shard.bf16_copy)

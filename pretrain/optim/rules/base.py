@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pretrain.arch.mup import settings_of
 from pretrain.arch.specs import TensorSpec
 from pretrain.arch.state import sharded_slots
-from pretrain.arch.transfer import settings_of
 from pretrain.config import Config
 from pretrain.engine.pieces import Shard
 from pretrain.errors import UserError
@@ -62,10 +62,11 @@ class UpdateRule:
     Each works in place: the gradient's memory ends up holding the direction, which the weight moves against.
     """
 
-    travels_rounded = False  # whether whole matrices go to their owners in the compute dtype
+    gather_in_compute_dtype = False  # whether whole matrices go to their owners in the compute dtype
 
     def __init__(self, config: Config, dtype: torch.dtype) -> None:
-        self.config, self.dtype = config, dtype  # the compute dtype
+        self.config = config
+        self.dtype = dtype  # the compute dtype
 
     def direction(self, gradient: Tensor, slots: dict[str, Tensor], rates: Rates) -> None:
         """Element by element, on a flat shard. The gradient is clipped."""
@@ -82,10 +83,8 @@ class UpdateRule:
 
     def step(self, state: ShardState, rates: Rates) -> None:
         """Moves the master weight, with decoupled decay, and refreshes its bf16 copy."""
-        shard, factors = (
-            state.shard,
-            (state.lr_scale, float(self.scale(state.shard.spec)), state.weight_decay),
-        )
+        shard = state.shard
+        factors = (state.lr_scale, float(self.scale(state.shard.spec)), state.weight_decay)
         updates.apply_update_(shard.master, shard.gradient, rates.packed, *factors, shard.bf16_copy)
 
 
@@ -97,12 +96,12 @@ def build_rule(name: str, config: Config, dtype: torch.dtype) -> UpdateRule:
         raise UserError(
             f"optim.name={name} has no step. Set its `module` to a subclass of pretrain.UpdateRule."
         )
-    own = {
+    overridden = {
         method
         for method in ("direction", "transform", "step")
         if getattr(kind, method) is not getattr(UpdateRule, method)
     }
-    if not own or ("transform" in own) != spec.whole_matrices:
+    if not overridden or ("transform" in overridden) != spec.whole_matrices:
         raise UserError(
             f"optim.name={name} cannot take a step. {kind.__name__} needs a method `direction` or `step`; "
             "or else `transform`, with whole_matrices = True in its description."

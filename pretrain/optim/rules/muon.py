@@ -17,10 +17,11 @@ def muon_scale(spec: TensorSpec, config: Config) -> float:
 
 
 class Muon(UpdateRule):
-    travels_rounded = True
+    gather_in_compute_dtype = True
 
     def prepare(self, state: ShardState, rates: Rates) -> None:
-        optim, momentum = self.config.optim, state.slots["momentum"]
+        optim = self.config.optim
+        momentum = state.slots["momentum"]
         updates.muon_momentum_(state.shard.gradient, momentum, rates.packed, optim.nesterov)
 
     def transform(self, matrices: list[Tensor], slots: list[dict[str, Tensor]], rates: Rates) -> None:

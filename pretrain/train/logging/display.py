@@ -27,14 +27,16 @@ def summary(line: Record, total_steps: int) -> str:
 
 class Display:
     def __init__(self, total_steps: int, every: int) -> None:
-        self.total_steps, self.every = total_steps, every
+        self.total_steps = total_steps
+        self.every = every
         self._started = False
         self._live = None
         if console.is_terminal and not console.is_dumb_terminal:
             self._live = Live(console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
 
     def show(self, line: Record) -> None:
-        step, text = line["step"], summary(line, self.total_steps)
+        step = line["step"]
+        text = summary(line, self.total_steps)
         plain = f"{text}  grad norm {line['grad_norm']:.3g}  lr {line['lr']:.3g}"
         if self._live:
             row = Table.grid(padding=(0, 2), expand=True)

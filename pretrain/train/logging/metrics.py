@@ -35,12 +35,14 @@ def peak_memory(device: torch.device) -> int:
 
 class Metrics:
     def __init__(self, run: Run) -> None:
-        self.run, config = run, run.config
+        self.run = run
+        config = run.config
         with run.engine.kernels.in_use():
             peak = sum(
                 run.world.host.gather_json(peak_flops(run.world.device, run.engine.dtype, fp8_share(config)))
             )
-        self._peak_flops, self._parameters = peak, parameter_count(config.model)
+        self._peak_flops = peak
+        self._parameters = parameter_count(config.model)
         self._display = Display(run.total_steps, config.log.every)
         to_wandb = run.is_leader and config.wandb.mode != "disabled"
         with run.directory.writing():
@@ -59,7 +61,9 @@ class Metrics:
     @contextmanager
     def timing(self, step: int) -> Iterator[None]:
         """A step's time runs from the line before, so it counts a save's stall but no evaluation."""
-        run, timer, every = self.run, self.run.engine.timer, self.run.config.log.ranks_every
+        run = self.run
+        timer = self.run.engine.timer
+        every = self.run.config.log.ranks_every
         every *= TIMED_WHILE_REPLAYING if run.engine.graphs.replaying else 1
         timer.enabled = run.world.size > 1 and every > 0 and step % every == 0
         timer.seconds.clear()
@@ -90,7 +94,8 @@ class Metrics:
     def record(
         self, step: int, lr: float, result: StepResult, extras: dict[str, float], callbacks: Callbacks
     ) -> None:
-        run, config = self.run, self.run.config
+        run = self.run
+        config = self.run.config
         self._ended = time.perf_counter()
         if run.is_leader:
             length = sequence_length(config, step)
@@ -142,7 +147,8 @@ class Metrics:
         return entries if self.run.config.data.mix else {}
 
     def _compare_ranks(self, step: int, seconds: float) -> None:
-        engine, world = self.run.engine, self.run.world
+        engine = self.run.engine
+        world = self.run.world
         table = torch.zeros(world.size, 3, dtype=torch.float64, device="cpu")
         rows = len(engine.rows(global_batch(engine.config, step)))
         table[world.rank] = table.new_tensor([engine.place.pp, rows, seconds])

@@ -11,7 +11,8 @@ from pretrain.train.state import Run
 
 @contextmanager
 def profiled(run: Run, step: int) -> Iterator[None]:
-    wanted, rank = run.config.profile, run.world.rank
+    wanted = run.config.profile
+    rank = run.world.rank
     if step not in wanted.steps:
         yield
         return

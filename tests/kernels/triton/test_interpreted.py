@@ -108,11 +108,11 @@ def test_rope_leaves_the_other_heads_of_a_joined_projection(run, name):
 
 
 @pytest.mark.parametrize("name", GROUPED)
-def test_the_start_up_samples_reach_the_copy_engine(run, name):
+def test_the_start_up_samples_reach_the_tma(run, name):
     assert not any(run(triton.sample_faults, name, torch.bfloat16, *ALIGNED, LARGE, True))
 
 
-def test_the_copy_engine_adds_biases(run):
+def test_the_tma_adds_biases(run):
     assert not any(run(triton.option_faults, GROUPED[0], torch.bfloat16, 19, 256, LARGE, True))
 
 
@@ -131,7 +131,7 @@ def grouped_calls(counts, inputs, outputs, parts, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize("size", [([900, 0, 1, 128], 264, 8, 1), ([64, 3], 8, 512, 2), ([3, 2], 8, 264, 1)])
-def test_the_copy_engine_beyond_one_tile_and_one_band(run, size):
+def test_the_tma_beyond_one_tile_and_one_band(run, size):
     assert not any(run(triton.call_fault, name, call, LARGE, True) for name, call in grouped_calls(*size))
 
 
@@ -144,12 +144,12 @@ def declines(name, call):
     [([3, 2], 12, 8, 1), ([3, 2], 8, 72, 2), ([0, 0], 8, 8, 1), ([3, 2], 8, 8, 1, torch.float32)],
     ids=str,
 )
-def test_the_pointer_kernels_take_what_the_copy_engine_declines(run, size):
+def test_the_pointer_kernels_take_what_the_tma_declines(run, size):
     for name, call in grouped_calls(*size):
         assert run(declines, name, call) and run(triton.call_fault, name, call, LARGE) is None
 
 
-def test_the_copy_engine_declines_a_base_that_is_not_aligned(run):
+def test_the_tma_declines_a_base_that_is_not_aligned(run):
     name, (x, *others) = grouped_calls([3, 2], 8, 8, 1)[0]
     assert run(declines, name, (x.new_zeros(41)[1:].view(5, 8), *others))
 
@@ -164,30 +164,30 @@ def test_the_copy_engine_declines_a_base_that_is_not_aligned(run):
         ((9, 4), "7", False),
     ],
 )
-def test_which_gpus_get_the_copy_engine(run, capability, hip, served):
-    assert run(copy_engine_offers, capability, hip) == (GROUPED if served else [])
+def test_which_gpus_get_the_tma(run, capability, hip, served):
+    assert run(tma_offers, capability, hip) == (GROUPED if served else [])
 
 
-def copy_engine_offers(capability, hip):
-    from pretrain.kernels.backends.triton import copy_engine
+def tma_offers(capability, hip):
+    from pretrain.kernels.backends.triton import tma as tma
 
     with patch("torch.cuda.get_device_capability", return_value=capability), patch("torch.version.hip", hip):
-        return list(copy_engine.load(torch.device("cuda")))
+        return list(tma.load(torch.device("cuda")))
 
 
-def first_expert_beside(poison, copy_engine):
+def first_expert_beside(poison, tma):
     """What the expert of the first 70 rows gets."""
     for name, call in grouped_calls([70, 30], 16, 16, 1):
         for x in call[:3]:
             if x.dim() == 2:
                 x[70:] = poison
-        out = triton.offered(LARGE, copy_engine)[name](*call)
+        out = triton.offered(LARGE, tma)[name](*call)
         yield call[0][0] if out is None else out[:70]
 
 
-@pytest.mark.parametrize("copy_engine", [False, True])
-def test_an_expert_never_sees_the_rows_of_the_next(run, copy_engine):
-    clean, *others = (run(collected, first_expert_beside, x, copy_engine) for x in (0, torch.nan, torch.inf))
+@pytest.mark.parametrize("tma", [False, True])
+def test_an_expert_never_sees_the_rows_of_the_next(run, tma):
+    clean, *others = (run(collected, first_expert_beside, x, tma) for x in (0, torch.nan, torch.inf))
     assert all(all(map(torch.equal, clean, other)) for other in others)
 
 

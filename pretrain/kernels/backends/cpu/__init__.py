@@ -13,7 +13,8 @@ from pretrain.kernels.registry import Kernel
 def keep_freed_memory() -> None:
     """Stop glibc from returning large blocks to the system, which the next step would fault in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX of malloc.h
+        trim_threshold = -1
+        mmap_max = -4  # M_TRIM_THRESHOLD and M_MMAP_MAX of malloc.h
         ctypes.CDLL(None).mallopt(trim_threshold, -1)
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 

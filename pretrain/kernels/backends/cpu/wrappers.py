@@ -38,11 +38,11 @@ def _partial_sums(x: Tensor) -> Tensor:
     return torch.zeros(min(1 + x.numel() // 2**15, 128), x.shape[-1], dtype=torch.float32, device=x.device)
 
 
-# Matrix products
+# Matmuls
 
 
 def _torch_is_better(a: Tensor, b: Tensor) -> bool:
-    """oneDNN has the AMX instructions, and a product of a few rows does not repay packing b."""
+    """oneDNN has the AMX instructions, and a matmul of a few rows does not repay packing b."""
     return a.shape[0] < 6 or (_AMX and a.dtype == torch.bfloat16) or not (a.numel() and b.numel())
 
 
@@ -74,14 +74,15 @@ def matmul_into_(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> Any:
 
 @KERNELS.kernel
 def orthogonalize_(matrices: list[Tensor], coefficients: list[float], dtype: torch.dtype) -> Any:
-    if dtype == torch.bfloat16 and _AMX:  # there a whole product of oneDNN's beats half of one of ours
+    if dtype == torch.bfloat16 and _AMX:  # there a whole matmul of oneDNN's beats half of one of ours
         return NotImplemented
     costs = sorted(((min(x.shape) * x.numel(), index) for index, x in enumerate(matrices)), reverse=True)
     ordered = [matrices[index] for _, index in costs]
     # All threads share a matrix that would hold up the others alone, or whose copies would take much memory.
     even_share = sum(cost for cost, _ in costs) / torch.get_num_threads()
     shared = sum(cost > min(even_share / 2, 2**31) for cost, _ in costs)
-    steps, span = torch.tensor(coefficients, dtype=torch.float64), restart_span(dtype)
+    steps = torch.tensor(coefficients, dtype=torch.float64)
+    span = restart_span(dtype)
     call("orthogonalize", ordered, len(ordered), shared, steps, span, dtype == torch.bfloat16, NORM_FLOOR)
     return None
 
@@ -105,7 +106,8 @@ def row_dots(a: Tensor, b: Tensor, weight: Tensor | None = None) -> Tensor:
 
 @KERNELS.kernel
 def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, scale: Tensor | None = None) -> Tensor:
-    normed, whole = _like(x), None if scale is None else scale.flatten()
+    normed = _like(x)
+    whole = None if scale is None else scale.flatten()
     call("rms_norm_forward", _table(normed), _table(x), None, None, _rows(weight), eps, 0.0, None, whole)
     return normed
 
@@ -114,7 +116,8 @@ def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, scale: Tensor | None
 def add_rms_norm_forward(
     residual: Tensor, branch: Tensor, weight: Tensor, eps: float, rate: float, keys: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    total, normed = _like(branch), _like(branch)
+    total = _like(branch)
+    normed = _like(branch)
     tables = map(_table, (normed, total, residual, branch))
     call("rms_norm_forward", *tables, _rows(weight), eps, rate, keys, None)
     return total, normed
@@ -131,7 +134,8 @@ def rms_norm_backward(
     scale: Tensor | None = None,
     along: Tensor | None = None,
 ) -> Tensor:
-    grad_x, partial = _like(x), _partial_sums(x)
+    grad_x = _like(x)
+    partial = _partial_sums(x)
     pairs = None if scale is None or along is None else _table(torch.stack([scale, along], -1))
     call("rms_norm_backward", *map(_table, (grad_x, partial, grad, grad_total, x)), _rows(weight), eps, pairs)
     grad_weight.add_(partial.sum(0))
@@ -163,7 +167,8 @@ def add_layer_norm_forward(
     rate: float,
     keys: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    total, normed = _like(branch), _like(branch)
+    total = _like(branch)
+    normed = _like(branch)
     tables = map(_table, (normed, total, residual, branch))
     call("layer_norm_forward", *tables, _rows(weight), _rows(bias), eps, rate, keys)
     return total, normed
@@ -179,7 +184,8 @@ def layer_norm_backward(
     grad_weight: Tensor,
     grad_bias: Tensor,
 ) -> Tensor:
-    grad_x, partial = _like(x), _partial_sums(x).repeat(1, 2)  # [parts, weight | bias]
+    grad_x = _like(x)
+    partial = _partial_sums(x).repeat(1, 2)  # [parts, weight | bias]
     call("layer_norm_backward", *map(_table, (grad_x, partial, grad, grad_total, x)), _rows(weight), eps)
     for total, sums in zip((grad_weight, grad_bias), partial.sum(0).tensor_split(2), strict=True):
         total.add_(sums)
@@ -278,7 +284,8 @@ def blend_forward(streams: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def blend_backward(
     grad: Tensor, grad_first: Tensor, streams: Tensor, a: Tensor, b: Tensor, grad_a: Tensor, grad_b: Tensor
 ) -> Tensor:
-    grad_streams, partial = _like(streams), _partial_sums(grad)[:, :1].repeat(1, 2)
+    grad_streams = _like(streams)
+    partial = _partial_sums(grad)[:, :1].repeat(1, 2)
     inputs = _table(grad), _table(grad_first), *_halves(streams), a.item(), b.item()
     call("blend_backward", *_halves(grad_streams), partial, *inputs)
     for total, sums in zip((grad_a, grad_b), partial.sum(0), strict=True):
@@ -331,7 +338,8 @@ def attention_forward(
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     offset, scale, softcap, block, _ = options
-    out, lse = by_query(q, v.shape[3], block), starting_lse(q, sinks)
+    out = by_query(q, v.shape[3], block)
+    lse = starting_lse(q, sinks)
     inputs = *_attention_inputs(q, k, v), _first_keys(first, q, block)
     call("attention_forward", out, lse, *inputs, offset, *_options(scale, softcap), block or 0)
     return out.to(q.dtype), lse
@@ -403,7 +411,8 @@ def combine_forward(y: Tensor, slots: Tensor, gates: Tensor | None) -> Tensor:
 
 @KERNELS.kernel
 def combine_backward(grad: Tensor, y: Tensor, slots: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
-    grad_y, grad_gates = _like(y), gates.new_empty(gates.shape, dtype=torch.float32)
+    grad_y = _like(y)
+    grad_gates = gates.new_empty(gates.shape, dtype=torch.float32)
     call("spread", grad_y, grad_gates, _rows(grad), _rows(y), slots.long(), gates.float())
     return grad_y, grad_gates.to(gates.dtype)
 
@@ -441,7 +450,8 @@ def apply_update_(
 def adamw_(
     master: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, rates: Tensor, *constants: Any
 ) -> None:
-    (clip, lr, _, _, count, *_), (lr_scale, *averaging_and_decay, copy) = rates.tolist(), constants
+    (clip, lr, _, _, count, *_) = rates.tolist()
+    (lr_scale, *averaging_and_decay, copy) = constants
     state = master, grad, mean, variance
     _update("adamw", *state, clip, lr_scale * lr, *map(float, averaging_and_decay), int(count), copy)
 

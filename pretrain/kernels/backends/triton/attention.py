@@ -46,19 +46,28 @@ def _tile(size: int, value_size: int, itemsize: int, roomy: bool, backward: bool
     """A program owns OWN tokens, and walks over those on the other side STEP at a time."""
     padded = max(block_for(size, LARGEST_HEAD), 16)
     if itemsize > 2:
-        own, step, warps, stages = 32 if padded <= 128 else 16, 16, 8, 1
+        held = 32 if padded <= 128 else 16
+        step = 16
+        warps = 8
+        stages = 1
     elif padded > 128:
-        own, step, warps, stages = (64, 32, 8, 2) if roomy else (32, 16, 4, 1)
+        held, step, warps, stages = (64, 32, 8, 2) if roomy else (32, 16, 4, 1)
     elif roomy:
-        own, step, warps, stages = 64, 32 if backward else 64, 4, 3
+        held = 64
+        step = 32 if backward else 64
+        warps = 4
+        stages = 3
     else:
-        own, step, warps, stages = 64, 32, 4, 2
+        held = 64
+        step = 32
+        warps = 4
+        stages = 2
     return {
         "SIZE": size,
         "PADDED": padded,
         "V_SIZE": value_size,
         "V_PADDED": max(block_for(value_size, LARGEST_HEAD), 16),
-        "OWN": own,
+        "OWN": held,
         "STEP": step,
         "num_warps": warps,
         "num_stages": stages,
@@ -349,8 +358,10 @@ def attention_backward(
     sizes = *_sizes(q, k, offset, scale), q_spacing, k_spacing, v_spacing, optional(softcap), block, choices
     begins, ends = _query_ranges(first, k.shape[1], block, tile["OWN"])
     shared = grad.contiguous(), q, k, v, lse.contiguous(), first, order, lse.new_empty(lse.shape)
-    out, grad_q = out.contiguous(), by_query(q, q.shape[3], block)
-    grad_k, grad_v = k.new_empty(k.shape), v.new_empty(v.shape)
+    out = out.contiguous()
+    grad_q = by_query(q, q.shape[3], block)
+    grad_k = k.new_empty(k.shape)
+    grad_v = v.new_empty(v.shape)
     for choice in range(choices) if choices else [None]:
         _query_gradient[_grid(q, tile)](*shared, out, grad_q, *sizes, choice, **tile)
     _key_gradient[_grid(k, tile)](*shared, begins, ends, grad_k, grad_v, *sizes, **tile)

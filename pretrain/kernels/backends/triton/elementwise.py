@@ -12,7 +12,8 @@ from pretrain.kernels.backends.triton.tiles import blocks, load_fp32, magnitude,
 from pretrain.kernels.ops import fp8
 from pretrain.kernels.ops.activations import CLAMPED_GLU_ALPHA, GATED
 
-_BLOCK, _MAXIMA = tl.constexpr(fp8.BLOCK), tl.constexpr(fp8.MAXIMA)
+_BLOCK = tl.constexpr(fp8.BLOCK)
+_MAXIMA = tl.constexpr(fp8.MAXIMA)
 _ALPHA = tl.constexpr(CLAMPED_GLU_ALPHA)
 
 
@@ -128,7 +129,8 @@ def activation_forward(x: Tensor, kind: str, limit: float) -> Tensor:
 
 @TRITON.kernel
 def activation_backward(grad: Tensor, x: Tensor, kind: str, limit: float) -> Tensor:
-    grad_x, width = x.new_empty(x.shape), grad.shape[-1] if kind in GATED else None
+    grad_x = x.new_empty(x.shape)
+    width = grad.shape[-1] if kind in GATED else None
     _launch(_activation, grad.contiguous(), x.contiguous(), grad_x, limit, kind, width)
     return grad_x
 
@@ -191,7 +193,8 @@ def blend_backward(
     grad: Tensor, grad_first: Tensor, streams: Tensor, a: Tensor, b: Tensor, grad_a: Tensor, grad_b: Tensor
 ) -> Tensor:
     grad, past = (x if x.stride(1) == 1 else x.contiguous() for x in (grad, grad_first))
-    grad_streams, strides = streams.new_empty(streams.shape), (grad.stride(0), past.stride(0))
+    grad_streams = streams.new_empty(streams.shape)
+    strides = (grad.stride(0), past.stride(0))
     sums = grad_a.new_empty(blocks(grad.numel(), _BLOCK.value), 2)
     _launch(_blend, grad, streams.contiguous(), a, b, past, grad_streams, sums, strides, grad.shape[1])
     for total, part in zip((grad_a, grad_b), sums.sum(0), strict=True):

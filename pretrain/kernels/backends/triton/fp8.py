@@ -11,7 +11,8 @@ from pretrain.kernels.backends.triton import TRITON
 from pretrain.kernels.backends.triton.tiles import GRID_HEIGHT, blocks, load_fp32, magnitude, program, span
 from pretrain.kernels.ops import fp8
 
-_MAXIMA, _SMALLEST = tl.constexpr(fp8.MAXIMA), tl.constexpr(fp8.SMALLEST)
+_MAXIMA = tl.constexpr(fp8.MAXIMA)
+_SMALLEST = tl.constexpr(fp8.SMALLEST)
 _SIDE = 128
 
 
@@ -61,7 +62,8 @@ _LIMITS = {gradient: _limits(fp8.fp8_dtype(gradient)) for gradient in (False, Tr
 
 @TRITON.kernel
 def quantize(x: Tensor, maxima: Tensor | None, gradient: bool, counts: Tensor) -> Any:
-    (height, width), x = x.shape, x.contiguous()
+    (height, width) = x.shape
+    x = x.contiguous()
     if not x.numel() or blocks(height, _SIDE) > GRID_HEIGHT:
         return NotImplemented
     if maxima is None:

@@ -74,7 +74,7 @@ def _grouped(
     X, x_strides, Weight, expert_stride, strides, Counts, Bias, Out, experts, parts, height, depth, width,
     BACKWARD: tl.constexpr, EXPERTS: tl.constexpr, SIDE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """Each matrix is [depth, width]. Forward puts the parts' products side by side; backward adds them."""
+    """Each matrix is [depth, width]. Forward puts the parts' matmuls side by side; backward adds them."""
     each = tl.cdiv(width, SIDE)
     down, across = _corner(height, each if BACKWARD else parts * each)
     index, counts = _counts(Counts, experts, EXPERTS)
@@ -106,8 +106,13 @@ def _grouped(
 def grouped_matmul(
     x: Tensor, weight: Tensor, counts: Tensor, backward: bool, bias: Tensor | None = None
 ) -> Tensor:
-    matrices, rows, experts, tile = weight if backward else weight.mT, x.shape[0], counts.shape[0], _tile(x)
-    (_, depth, width), strides, parts = matrices.shape, matrices.stride(), weight.shape[0] // experts
+    matrices = weight if backward else weight.mT
+    rows = x.shape[0]
+    experts = counts.shape[0]
+    tile = _tile(x)
+    (_, depth, width) = matrices.shape
+    strides = matrices.stride()
+    parts = weight.shape[0] // experts
     outputs = 1 if backward else parts
     out = x.new_empty(rows, outputs * width)
     # The host never learns the counts, so it allows each expert one tile that is partly empty.
@@ -137,7 +142,9 @@ def _grouped_gradient(
 
 @TRITON.kernel
 def grouped_weight_gradient_(grad_weight: Tensor, grad: Tensor, x: Tensor, counts: Tensor) -> Any:
-    (matrices, height, width), experts, tile = grad_weight.shape, counts.shape[0], _tile(x)
+    (matrices, height, width) = grad_weight.shape
+    experts = counts.shape[0]
+    tile = _tile(x)
     if matrices > GRID_HEIGHT:
         return NotImplemented
     _grouped_gradient[blocks(height, tile["SIDE"]) * blocks(width, tile["SIDE"]), matrices](

@@ -91,7 +91,8 @@ def logit_gradient_(
     target_scale: Tensor,
     softcap: float | None = None,
 ) -> None:
-    (tokens, width), by_token = logits.shape, packed(targets, lse, softmax_scale, target_scale)
+    (tokens, width) = logits.shape
+    by_token = packed(targets, lse, softmax_scale, target_scale)
     grid = tokens, blocks(width, _BLOCK.value)
     _gradient[grid](logits, *by_token, width, logits.stride(0), optional(softcap), num_warps=8)
 

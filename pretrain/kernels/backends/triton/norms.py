@@ -79,7 +79,9 @@ def _add_and_norm(
     bias: Tensor | None = None,
     scale: Tensor | None = None,
 ) -> Any:
-    width, tokens, tile = x.shape[-1], x.shape[:-1].numel(), _tile(x.shape[-1])
+    width = x.shape[-1]
+    tokens = x.shape[:-1].numel()
+    tile = _tile(x.shape[-1])
     total = None if residual is None and weight is not None else x.new_empty(x.shape)
     normed = None if weight is None else x.new_empty(x.shape)
     grid = blocks(tokens, tile["ROWS"]), blocks(width, tile["COLUMNS"])
@@ -109,7 +111,8 @@ def _dots(A, B, Weight, Dots, tokens, width, ROWS: tl.constexpr, COLUMNS: tl.con
 def row_dots(a: Tensor, b: Tensor, weight: Tensor | None = None) -> Tensor:
     if (width := a.shape[-1]) > WIDEST:
         return NotImplemented
-    dots, tile = a.new_empty(a.shape[:-1], dtype=torch.float32), _tile(width)
+    dots = a.new_empty(a.shape[:-1], dtype=torch.float32)
+    tile = _tile(width)
     _dots[(blocks(dots.numel(), tile["ROWS"]),)](*packed(a, b, weight), dots, dots.numel(), width, **tile)
     return dots
 
@@ -167,11 +170,14 @@ def rms_norm_backward(
     scale: Tensor | None = None,
     along: Tensor | None = None,
 ) -> Tensor:
-    width, tokens, tile = len(weight), x.shape[:-1].numel(), _tile(len(weight))
+    width = len(weight)
+    tokens = x.shape[:-1].numel()
+    tile = _tile(len(weight))
     if width > WIDEST:
         return NotImplemented
     programs = min(blocks(tokens, tile["ROWS"]), _PARTIAL_SUMS)
-    grad_x, sums = x.new_empty(x.shape), x.new_empty(programs, width, dtype=torch.float32)
+    grad_x = x.new_empty(x.shape)
+    sums = x.new_empty(programs, width, dtype=torch.float32)
     inputs = packed(grad, grad_total, x, weight, scale, along)
     _backward[(programs,)](*inputs, grad_x, sums, tokens, width, eps, **tile)
     grad_weight.add_(sums.sum(0))
@@ -242,11 +248,14 @@ def layer_norm_backward(
     grad_weight: Tensor,
     grad_bias: Tensor,
 ) -> Tensor:
-    width, tokens, tile = len(weight), x.shape[:-1].numel(), _tile(len(weight))
+    width = len(weight)
+    tokens = x.shape[:-1].numel()
+    tile = _tile(len(weight))
     if width > WIDEST:
         return NotImplemented
     programs = min(blocks(tokens, tile["ROWS"]), _PARTIAL_SUMS)
-    grad_x, sums = x.new_empty(x.shape), x.new_empty(programs, 2, width, dtype=torch.float32)
+    grad_x = x.new_empty(x.shape)
+    sums = x.new_empty(programs, 2, width, dtype=torch.float32)
     _layer_backward[(programs,)](
         *packed(grad, grad_total, x, weight), grad_x, sums, tokens, width, eps, **tile
     )

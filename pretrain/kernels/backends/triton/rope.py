@@ -86,7 +86,8 @@ def _rotate(
 
 def _turn_(out: Tensor, spacing: int, x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> None:
     batch, length, heads, size = x.shape
-    count, pairs = batch * length * heads, block_for(size // 2, norms.WIDEST)
+    count = batch * length * heads
+    pairs = block_for(size // 2, norms.WIDEST)
     block = max(1024 // pairs, 1)
     tile = heads, size // 2, cos.shape[1], pairs, block
     _rotate[(blocks(count, block),)](*spaced(x), out, spacing, *packed(cos, sin), sign, count, length, *tile)
@@ -120,12 +121,14 @@ def _forward(
 def norm_rope_forward_(
     out: Tensor, x: Tensor, weight: Tensor | None, eps: float, cos: Any, sin: Any, rotary: int | None = None
 ) -> Any:
-    (batch, length, heads, size), spacing = x.shape, head_spacing(out)
+    (batch, length, heads, size) = x.shape
+    spacing = head_spacing(out)
     if not (spacing and _has_halves(size)) or (weight is None and cos is None):
         return NotImplemented
     if weight is None:
         return _turn_(out, spacing, x, cos, sin, 1.0)
-    (parts, tile), given = _tile(heads, size, rotary), packed(weight, cos, sin)
+    (parts, tile) = _tile(heads, size, rotary)
+    given = packed(weight, cos, sin)
     _forward[batch * length, parts](*spaced(x), out, spacing, *given, length, heads, eps, **tile)
 
 
@@ -171,12 +174,14 @@ def norm_rope_backward_(
     grad_weight: Tensor,
     rotary: int | None = None,
 ) -> Any:
-    (batch, length, heads, size), spacing = grad.shape, head_spacing(grad_x)
+    (batch, length, heads, size) = grad.shape
+    spacing = head_spacing(grad_x)
     if not (spacing and _has_halves(size)) or (weight is None and cos is None):
         return NotImplemented
     if weight is None:
         return _turn_(grad_x, spacing, grad, cos, sin, -1.0)
-    (parts, tile), programs = _tile(heads, size, rotary), min(batch * length, _PARTIAL_SUMS)
+    (parts, tile) = _tile(heads, size, rotary)
+    programs = min(batch * length, _PARTIAL_SUMS)
     sums = grad.new_empty(programs * parts, size, dtype=torch.float32)
     tensors = *spaced(grad), *spaced(x), grad_x, spacing, *packed(weight, cos, sin), sums
     _backward[programs, parts](*tensors, batch * length, length, heads, eps, **tile)

@@ -32,7 +32,8 @@ def _spread(X, Slots, Gates, Y, Out, GradGates, width, CHOICES: tl.constexpr, CO
 
 @TRITON.kernel
 def permute_forward(x: Tensor, slots: Tensor, rows: int) -> Tensor:
-    width, out = x.shape[1], x.new_empty(rows, x.shape[1])
+    width = x.shape[1]
+    out = x.new_empty(rows, x.shape[1])
     tile = slots.shape[1], block_for(width, _MOST_COLUMNS)
     _spread[(slots.numel(),)](*packed(x, slots), None, None, out, None, width, *tile)
     return out
@@ -40,7 +41,8 @@ def permute_forward(x: Tensor, slots: Tensor, rows: int) -> Tensor:
 
 @TRITON.kernel
 def combine_backward(grad: Tensor, y: Tensor, slots: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
-    width, grads = y.shape[1], (y.new_empty(y.shape), gates.new_empty(gates.shape))
+    width = y.shape[1]
+    grads = (y.new_empty(y.shape), gates.new_empty(gates.shape))
     tile = slots.shape[1], block_for(width, _MOST_COLUMNS)
     _spread[(slots.numel(),)](*packed(grad, slots, gates, y), *grads, width, *tile)
     return grads
@@ -59,8 +61,10 @@ def _gather(Y, Slots, Gates, Out, width, CHOICES: tl.constexpr, COLUMNS: tl.cons
 
 @TRITON.kernel
 def combine_forward(y: Tensor, slots: Tensor, gates: Tensor | None) -> Tensor:
-    (tokens, choices), width = slots.shape, y.shape[1]
-    out, columns = y.new_empty(tokens, width), block_for(width, _MOST_COLUMNS)
+    (tokens, choices) = slots.shape
+    width = y.shape[1]
+    out = y.new_empty(tokens, width)
+    columns = block_for(width, _MOST_COLUMNS)
     _gather[tokens, blocks(width, columns)](*packed(y, slots, gates), out, width, choices, columns)
     return out
 
@@ -96,7 +100,8 @@ def gated_rows_forward(
 ) -> Tensor:
     y, (v, spacing), (heads, size) = v.new_empty(v.shape), spaced(v), v.shape[2:]
     columns = block_for(size, _MOST_COLUMNS)
-    rows, sizes = _MOST_COLUMNS // columns, (gates.numel(), heads, spacing, size, len(table))
+    rows = _MOST_COLUMNS // columns
+    sizes = (gates.numel(), heads, spacing, size, len(table))
     grid = (blocks(gates.numel(), rows),)
     _gated[grid](v, *packed(gates, ids, table), y, grad_gates, *sizes, scale, rows, columns)
     return y
@@ -128,6 +133,7 @@ def _sum_by_id(Total, Grad, Ids, Order, Ends, vocabulary, width, ROWS: tl.conste
 @TRITON.kernel
 def embedding_backward_(grad_weight: Tensor, grad: Tensor, ids: Tensor) -> None:
     ids, order = ids.sort(stable=True)
-    ends, columns = torch.searchsorted(ids, ids, right=True), block_for(grad.shape[1], 512)
+    ends = torch.searchsorted(ids, ids, right=True)
+    columns = block_for(grad.shape[1], 512)
     grid = len(ids), blocks(grad.shape[1], columns)
     _sum_by_id[grid](grad_weight, *packed(grad, ids, order, ends), *grad_weight.shape, 8, columns)

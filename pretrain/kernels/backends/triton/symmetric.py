@@ -74,9 +74,11 @@ def symmetric_matmul(a: Tensor, b: Tensor, add: Tensor | None, alpha: float, bet
     count, size, depth = a.shape
     if count > GRID_HEIGHT or size * max(size, depth) > _LARGEST_MATRIX:
         return NotImplemented
-    tall, tile = not a.is_contiguous() and b.is_contiguous(), _tile(a.dtype.itemsize, has_room(a.device))
+    tall = not a.is_contiguous() and b.is_contiguous()
+    tile = _tile(a.dtype.itemsize, has_room(a.device))
     inputs = packed(a.mT, b, add) if tall else packed(a, b.mT, add)
-    out, tiles = a.new_empty(count, size, size), blocks(size, tile["SIDE"])
+    out = a.new_empty(count, size, size)
+    tiles = blocks(size, tile["SIDE"])
     grid = tiles * (tiles + 1) // 2, count
     _symmetric[grid](*inputs, out, size, depth, float(alpha), float(beta), tall, **tile)
     return out

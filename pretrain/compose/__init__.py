@@ -1,0 +1,1 @@
+"""Composes a config from presets, YAML files and `key=value` arguments."""

@@ -1,0 +1,1 @@
+"""Weights from and for elsewhere: transformers' families, `model.init_from`, upcycling and growth."""

@@ -1,0 +1,1 @@
+"""Tokenizes text and records into the token cache."""

@@ -1,0 +1,1 @@
+"""Finds a source's files, and decides which of them are training data."""

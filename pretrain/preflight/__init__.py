@@ -1,0 +1,1 @@
+"""Resolves a config into a job, and checks it, before any rank starts."""

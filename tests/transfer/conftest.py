@@ -1,3 +1,0 @@
-from tests.support.plugins import place
-
-__all__ = ["place"]
