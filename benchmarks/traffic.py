@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.layouts import BASE, started
-from pretrain.checkpoint.load import load_from
+from pretrain.checkpoint.load import load
 from pretrain.checkpoint.save import Saver
 from pretrain.comm.group import Group
 from pretrain.data.batch import Batch
@@ -121,7 +121,7 @@ def rows_by_rank(world, folder, balance_loss, lr):
         engine = Engine(config, world)
         optimizer = Optimizer(engine)
         engine.placement.place(loads)
-        load_from(f"{folder}/checkpoints/step-00000030", engine.pieces() + optimizer.pieces(), world)
+        load(f"{folder}/checkpoints/step-00000030", engine.pieces() + optimizer.pieces(), world)
         engine.copy_master_to_params()
         rows.clear()
         with mock.patch.object(MixtureOfExperts, "_routed", counted):

@@ -1,13 +1,16 @@
-"""Messages and progress bars, on standard error. Users' text is shown as text."""
+"""Messages, tables and progress bars. Users' text is shown as text."""
 
+import io
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import progress
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 log = logging.getLogger("pretrain")
@@ -19,6 +22,26 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey instead of showing."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def short(number: float, digits: int = 3) -> str:
+    """12,345,678 as 12.3M."""
+    for least, size, unit in ((1e12, 1e12, "T"), (1e9, 1e9, "G"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
+        if least <= abs(number) < 1e15:
+            return f"{number / size:.{digits}g}{unit}"
+    return f"{number:.{digits if abs(number) < 1e3 else max(digits, 4)}g}"
+
+
+def table(rows: Iterable[Sequence[object]], numbers: bool = False) -> str:
+    """Aligned columns, one line a row. With `numbers`, all columns but the first align right."""
+    grid = Table.grid(padding=(0, 2))
+    for row in rows:
+        grid.add_row(*(Text(printable(str(cell)).replace("\n", "\\n")) for cell in row))
+    for column in grid.columns[1:]:
+        column.justify = "right" if numbers else "left"
+    text = io.StringIO()
+    Console(file=text, width=10**6, force_terminal=False, force_jupyter=False).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 class _ConsoleHandler(logging.Handler):

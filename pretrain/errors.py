@@ -1,14 +1,15 @@
-"""Failures that are told in a sentence, without a traceback."""
+"""Errors that are reported in a sentence, without a traceback, and retries of transient ones."""
 
 import contextlib
 import difflib
 import errno
 import functools
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import ParamSpec, TypeVar
+
+import tenacity
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -77,22 +78,30 @@ def is_transient(error: BaseException) -> bool:
     )
 
 
+def _may_retry(error: BaseException) -> bool:
+    is_exhausted = any(hasattr(cause, "was_retried") for cause in _causes(error))
+    return isinstance(error, Exception) and is_transient(error) and not is_exhausted
+
+
+def _give_up(state: tenacity.RetryCallState) -> None:
+    """Marks the last error, so that a retried caller does not start the pauses over."""
+    assert state.outcome
+    vars(state.outcome.exception())["was_retried"] = True
+    state.outcome.result()  # raises it
+
+
 def retried(work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Calls `work` again after a transient fault, so it must be idempotent. Callers do not retry anew."""
+    """Calls `work` again after a transient fault, so it must be idempotent."""
 
     @functools.wraps(work)
     def attempts(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        pauses = iter(RETRY_PAUSES_S)
-        while True:
-            try:
-                return work(*arguments, **options)
-            except Exception as error:
-                if not is_transient(error) or any(hasattr(cause, "was_retried") for cause in _causes(error)):
-                    raise
-                if (pause := next(pauses, None)) is None:
-                    vars(error)["was_retried"] = True
-                    raise
-            time.sleep(pause)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_may_retry),
+            stop=tenacity.stop_after_attempt(len(RETRY_PAUSES_S) + 1),
+            wait=lambda state: (*RETRY_PAUSES_S, 0)[state.attempt_number - 1],
+            retry_error_callback=_give_up,
+        )
+        return retrying(work, *arguments, **options)
 
     return attempts
 

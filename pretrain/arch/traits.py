@@ -5,8 +5,9 @@ import operator
 from typing import Any
 
 from pretrain.arch.method import methods_of
-from pretrain.config.changes import covers, flatten
+from pretrain.config.changes import covers
 from pretrain.config.model import ModelConfig
+from pretrain.config.origins import flatten
 from pretrain.config.roles import Role, keys_with
 from pretrain.registry import METHODS
 

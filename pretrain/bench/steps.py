@@ -15,6 +15,7 @@ from pretrain.arch.model import unit_flops
 from pretrain.bench.ops import time_ops
 from pretrain.comm.world import World
 from pretrain.config import Config
+from pretrain.console import table
 from pretrain.data.batch import Batch
 from pretrain.data.corpus import Corpus
 from pretrain.data.length import global_batch, tokens_through
@@ -113,27 +114,21 @@ def as_text(report: dict[str, Any]) -> str:
         f"{report['device']}, {report['precision']}",
         f"Ranks: {report['ranks']}. Threads a rank: {report['threads']}.",
         f"Measured matmul peak: {report['measured_flops'] / 1e9:,.0f} GFLOP/s a rank",
-        "",
-        f"{'forward and backward':<22}{'tuned ms':>12}{'reference ms':>14}{'speed-up':>10}{'of peak':>9}",
     ]
+    ops = [["forward and backward", "tuned ms", "reference ms", "speed-up", "of peak"]]
     for op in report["ops"]:
         tuned = op["seconds"]
         plain = op["reference_seconds"]
-        share = f"{op['flops'] / tuned / report['measured_flops']:>9.0%}" if op["flops"] else ""
-        lines.append(f"{op['name']:<22}{1e3 * tuned:>12.3f}{1e3 * plain:>14.3f}{plain / tuned:>9.2f}×{share}")
+        share = f"{op['flops'] / tuned / report['measured_flops']:.0%}" if op["flops"] else ""
+        ops.append([op["name"], f"{1e3 * tuned:.3f}", f"{1e3 * plain:.3f}", f"{plain / tuned:.2f}×", share])
+
     steps = [report[name] for name in ("step", "reference_step") if name in report]
-
-    def row(label: str, cells: list[str]) -> str:
-        return f"{label:<22}" + "".join(
-            cell.rjust(width) for cell, width in zip(cells, (12, 14), strict=False)
-        )
-
     labels = {"communication": "exposed communication", "data": "data wait"}
-    lines += ["", row(f"a step on {report['data']} data", ["ms", "reference ms"][: len(steps)])]
+    rows = [[f"a step on {report['data']} data", *["ms", "reference ms"][: len(steps)]]]
     for phase in steps[0]["phases"]:
-        lines.append(row(labels.get(phase, phase), [f"{1e3 * step['phases'][phase]:,.1f}" for step in steps]))
-    speed_up = f"{steps[1]['seconds'] / steps[0]['seconds']:>9.2f}×" if len(steps) > 1 else ""
-    lines.append(row("whole step", [f"{1e3 * step['seconds']:,.1f}" for step in steps]) + speed_up)
-    lines.append(row("tokens/s", [f"{step['tokens_per_s']:,.0f}" for step in steps]))
-    lines.append(row("MFU", [f"{step['mfu']:.1%}" for step in steps]))
-    return "\n".join(lines)
+        rows.append([labels.get(phase, phase), *(f"{1e3 * step['phases'][phase]:,.1f}" for step in steps)])
+    speed_up = [f"{steps[1]['seconds'] / steps[0]['seconds']:.2f}×"] if len(steps) > 1 else []
+    rows.append(["whole step", *(f"{1e3 * step['seconds']:,.1f}" for step in steps), *speed_up])
+    rows.append(["tokens/s", *(f"{step['tokens_per_s']:,.0f}" for step in steps)])
+    rows.append(["MFU", *(f"{step['mfu']:.1%}" for step in steps)])
+    return "\n".join([*lines, "", table(ops, numbers=True), "", table(rows, numbers=True)])

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from pretrain.checkpoint.catalog import candidates, first_to_resume, first_valid, newest_first, set_aside
+from pretrain.checkpoint.catalog import first_to_resume, first_valid, newest_first, set_aside
 from pretrain.checkpoint.manifest import Manifest, read_manifest
 from pretrain.checkpoint.reader import CheckpointReader, Reader, in_threads
 from pretrain.comm.world import World
@@ -33,11 +33,6 @@ def load(path: Path, pieces: Sequence[Piece], world: World) -> Manifest:
     world.host.agree(lambda: reader.manifest.check_files(reader.path, world.rank, world.size))
     world.host.agree(lambda: fill_pieces(reader, pieces))
     return reader.manifest
-
-
-def load_from(ckpt: Path | str, pieces: Sequence[Piece], world: World) -> Manifest:
-    """Load a checkpoint, or another run's newest valid one. Changes nothing there."""
-    return first_valid(agreed_paths(world, lambda: candidates(ckpt)), lambda path: load(path, pieces, world))
 
 
 def load_newest(run_dir: Path | str, pieces: Sequence[Piece], world: World) -> Manifest | None:

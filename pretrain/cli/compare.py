@@ -3,11 +3,11 @@
 import argparse
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pretrain.console import log, printable
+from pretrain.console import log, short, table
 from pretrain.files import is_run_directory
 
 if TYPE_CHECKING:
@@ -54,7 +54,6 @@ def _runs_in(path: Path, depth: int, nested: bool) -> Iterator[Path]:
 
 
 def show_ranking(results: "dict[str, Result]", as_json: bool) -> None:
-    from pretrain.report.chart import short
     from pretrain.report.results import (
         as_overrides,
         differing_keys,
@@ -84,7 +83,7 @@ def show_ranking(results: "dict[str, Result]", as_json: bool) -> None:
         ]
         print(json.dumps({"runs": rows, "warnings": warnings}))
     else:
-        table = [["run", "state", "val_loss" if scored else "loss", *fields[-3:], "differences"]]
+        cells = [["run", "state", "val_loss" if scored else "loss", *fields[-3:], "differences"]]
         for run, difference in zip(runs, differences, strict=True):
             loss = run.val_loss if scored else run.loss
             sizes = [short(size) if size else "-" for size in (run.parameters, run.tokens)]
@@ -92,16 +91,9 @@ def show_ranking(results: "dict[str, Result]", as_json: bool) -> None:
             settings = as_overrides(
                 {key: value for key, value in difference.items() if not key.startswith("checkpoint.")}
             )
-            table.append(
+            cells.append(
                 [names[run.path], run.state, f"{loss:.4f}" if loss else "-", *sizes, flops, settings]
             )
-        print_table(table)
+        print(table(cells), flush=True)
     for warning in warnings:
         log.warning("%s", warning)
-
-
-def print_table(rows: Sequence[Sequence[str]]) -> None:
-    cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip(), flush=True)

@@ -8,7 +8,6 @@ from typing import Any
 from pretrain.cli.main import PLUGIN_KEYS
 from pretrain.compose.arguments import add_config_arguments, compose_config, load_named_plugins
 from pretrain.config.stored import with_plugins
-from pretrain.console import log
 from pretrain.errors import UserError
 
 
@@ -87,9 +86,13 @@ def _show(arguments: argparse.Namespace) -> None:
     config = with_plugins(config, run.path)
     tokenizer = open_tokenizer(config, run.tokenizer_dir if run.tokenizer_dir.is_dir() else None)
     corpus = open_corpus(config, tokenizer)
-    if history := run.history():
-        for change in changed_files(history.segment_at(step).files, corpus.fingerprint):
-            log.warning("%s since step %d, so this may not be the batch that the run saw", change, step)
+    history = run.history()
+    if history and (changes := changed_files(history.segment_at(step).files, corpus.fingerprint)):
+        raise UserError(
+            f"The batch of step {step} cannot be made again, since the data has changed:\n  "
+            + "\n  ".join(changes)
+            + "\nPut the files back as they were."
+        )
     batch = Loader(config, corpus, origin).read(step)
     names = config.data.source_names
     for source, tokens in zip(batch.sources, batch.tokens.tolist(), strict=True):

@@ -10,7 +10,7 @@ from pretrain.config import Config
 from pretrain.config.data import DataConfig
 from pretrain.config.origins import Level, flatten
 from pretrain.config.unused import unread_keys
-from pretrain.console import log, printable, progress_bar
+from pretrain.console import log, printable, progress_bar, table
 from pretrain.convert.cut import cut_out
 from pretrain.errors import UserError
 from pretrain.launcher.local import is_own_rank, run_on_ranks, world_size
@@ -123,13 +123,17 @@ def _table(report: dict[str, Any]) -> str:
     rows = list(report.get("sources", {}).items())
     if len(rows) > 1:
         rows += [("all", report)]
-    lines = [f"{'source':<24} {'loss':>9} {'bits/byte':>10} {'tokens':>12}"] if rows else []
+    losses = [["source", "loss", "bits/byte", "tokens"]]
     for name, row in rows:
         bits = "-" if row["bits_per_byte"] is None else f"{row['bits_per_byte']:.4f}"
-        lines.append(f"{name:<24} {row['loss']:>9.4f} {bits:>10} {row['tokens']:>12,}")
+        losses.append([name, f"{row['loss']:.4f}", bits, f"{row['tokens']:,}"])
+    scores = []
     for name, score in report.get("tasks", {}).items():
         error = report["task_stderr"].get(name)
-        lines.append(f"{name:<48} {score:>9.4f}" + ("" if error is None else f" ± {error:.4f}"))
+        scores.append([name, f"{score:.4f}" + ("" if error is None else f" ± {error:.4f}")])
+    lines = [table(losses, numbers=True)] if rows else []
+    if scores:
+        lines.append(table(scores))
     for name, count in report.get("task_truncated_prompts", {}).items():
         lines.append(f"{name}: {count:,} prompts were longer than data.seq_len, and lost their start.")
     return printable("\n".join(lines))

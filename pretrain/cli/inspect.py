@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from pretrain.console import printable
+from pretrain.console import printable, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,11 +20,12 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(report))
         return
-    width = max(map(len, report["tensors"]))
+    rows = []
     for name, tensor in report["tensors"].items():
         shape = " × ".join(map(str, tensor["shape"]))
         stored = "bitmaps" if tensor.get("pruned") else tensor["dtype"]
-        print(f"{name:<{width}}  {shape:<18}  {stored}  {tensor.get('sha256', '')[:16]}".rstrip())
+        rows.append([name, shape, stored, tensor.get("sha256", "")[:16]])
+    print(table(rows))
     print(
         f"\n{printable(report['path'])}: step {report['step']}, world size {report['world_size']}, "
         f"{report['parameters']:,} parameters, {report['bytes'] / 1e6:,.1f} MB"

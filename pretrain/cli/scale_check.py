@@ -11,7 +11,7 @@ from pretrain.arch.model import parameter_count
 from pretrain.compose.arguments import add_config_arguments, compose_config
 from pretrain.config import Config
 from pretrain.config.data import BYTE_VOCABULARY
-from pretrain.console import log, progress_bar
+from pretrain.console import log, progress_bar, table
 from pretrain.errors import Failure, UserError
 from pretrain.files import write_atomically
 from pretrain.preflight.synthetic import without_data
@@ -115,8 +115,8 @@ def _as_json(result: "Check") -> dict[str, object]:
 
 
 def _as_text(result: "Check") -> str:
-    lines = [f"{f'Mean size at {result.axis}':<22}{''.join(f'{size:>10}' for size in result.sizes)}   slope"]
+    rows = [[f"Mean size at {result.axis}", *result.sizes, "slope"]]
     for name, slope in result.slopes.items():
-        values = "".join(f"{value:>10.3g}" for value in result.values[name])
-        lines.append(f"{name:<22}{values}{slope:>+8.2f}{'  failed' * (name in result.failed)}")
-    return "\n".join([*lines, "FAILED" if result.failed else "PASSED"])
+        values = [f"{value:.3g}" for value in result.values[name]]
+        rows.append([name, *values, f"{slope:+.2f}", "failed" if name in result.failed else ""])
+    return "\n".join([table(rows, numbers=True), "FAILED" if result.failed else "PASSED"])

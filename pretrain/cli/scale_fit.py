@@ -3,8 +3,8 @@
 import argparse
 import json
 
-from pretrain.cli.compare import RUNS_HELP, print_table, results_in
-from pretrain.console import log
+from pretrain.cli.compare import RUNS_HELP, results_in
+from pretrain.console import log, short, table
 from pretrain.errors import UserError
 
 
@@ -23,7 +23,6 @@ def run(arguments: argparse.Namespace) -> None:
         )
     results = results_in(arguments.runs)
 
-    from pretrain.report.chart import short
     from pretrain.scale.fit import comparable, fit_runs, is_usable
 
     for name, result in results.items():
@@ -45,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
             ]
             for row in report["runs"]
         ]
-        print_table([["run", "parameters", "tokens", "flops", "val_loss", "fitted"], *rows])
+        print(table([["run", "parameters", "tokens", "flops", "val_loss", "fitted"], *rows]))
         print(
             "\nloss = {E:.4g} + {A:.4g} / parameters^{alpha:.3f} + {B:.4g} / tokens^{beta:.3f}, "
             "with a scatter of {scatter:.2%}".format(**law)

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from pretrain.cli.compare import print_table
 from pretrain.cli.train import add_jobs_argument, train_and_rank
 from pretrain.comm.environment import launched_size
 from pretrain.compose.arguments import add_config_arguments, compose_config
 from pretrain.config import Config
 from pretrain.config.origins import Level
 from pretrain.config.training import LENGTH_KEYS
-from pretrain.console import log
+from pretrain.console import log, table
 from pretrain.errors import UserError
 
 if TYPE_CHECKING:
@@ -136,4 +135,4 @@ def _show(rows: list[dict[str, Any]], as_json: bool) -> None:
         ]
         for row in rows
     ]
-    print_table([["run", "parameters", "tokens", "steps", "tokens a parameter", "job"], *cells])
+    print(table([["run", "parameters", "tokens", "steps", "tokens a parameter", "job"], *cells]), flush=True)

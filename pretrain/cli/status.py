@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 from datetime import timedelta
 
-from pretrain.console import printable
+from pretrain.console import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +52,4 @@ def run(arguments: argparse.Namespace) -> None:
         "SLURM job": record and record.id,
         "last error": status.error,
     }
-    for name, value in lines.items():
-        if value is not None:
-            print(f"{name:<12}{printable(str(value))}")
+    print(table((name, value) for name, value in lines.items() if value is not None))

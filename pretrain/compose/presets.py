@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra.plugins.config_source import ConfigResult
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 
 from pretrain.compose.yaml_file import nested, read_yaml
@@ -42,12 +42,18 @@ def _settings(values: dict[str, Any], package: str) -> list[tuple[str, Any]]:
     return settings
 
 
-class UsersPresets(FileConfigSource):
+class UsersPresets(ConfigSource):
     settings: ClassVar[list[tuple[str, Any]]] = []  # of all that Hydra has loaded since this was cleared
 
     @staticmethod
     def scheme() -> str:
         return "presets"
+
+    def available(self) -> bool:
+        return Path(self.path).is_dir()
+
+    def is_group(self, config_path: str) -> bool:
+        return Path(self.path, config_path).is_dir()
 
     def is_config(self, config_path: str) -> bool:
         return preset_file(config_path, [Path(self.path)]) is not None
@@ -60,3 +66,8 @@ class UsersPresets(FileConfigSource):
         self.settings.extend(_settings(values, package or group))
         header = {"package": package}
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), header)
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        entries = Path(self.path, config_path).iterdir()
+        kinds = {entry.stem: ObjectType.GROUP if entry.is_dir() else ObjectType.CONFIG for entry in entries}
+        return sorted(name for name, kind in kinds.items() if results_filter in (None, kind))

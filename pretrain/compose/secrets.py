@@ -7,7 +7,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from pretrain.config.schema import flatten
+from pretrain.config.origins import flatten
 from pretrain.config.section import as_list
 from pretrain.errors import UserError
 

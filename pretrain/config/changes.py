@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from pretrain.config.origins import flatten
 from pretrain.config.roles import Role, keys_with
-from pretrain.config.schema import Config, flatten
+from pretrain.config.schema import Config
 from pretrain.plugins.locate import short_name
 
 FREE_KEYS = keys_with(Role.FREE, Config)

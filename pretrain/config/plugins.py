@@ -60,6 +60,6 @@ def unlisted(config: Config) -> list[str]:
 def refuse_unlisted(config: Config) -> None:
     if missing := unlisted(config):
         raise UserError(
-            f"{'; '.join(missing)}, which `plugins` does not list, so the ranks' own processes would lack it. "
+            f"{'; '.join(missing)}, which `plugins` does not list, so the ranks' processes would lack it. "
             "Put that code in a file, and add plugins=FILE.py."
         )

@@ -16,7 +16,6 @@ from pretrain.config.model import ModelConfig
 from pretrain.config.optim import OptimConfig, ScheduleConfig
 from pretrain.config.options import Groups, Options
 from pretrain.config.origins import Level, Origins, excluded_by
-from pretrain.config.origins import flatten as flatten
 from pretrain.config.roles import Role
 from pretrain.config.run import GuardConfig, LogConfig, ProfileConfig, RunConfig, WandbConfig
 from pretrain.config.section import Section, Texts

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from pretrain.config.changes import covers
 from pretrain.config.model import RopeScaling
-from pretrain.config.origins import Level
+from pretrain.config.origins import Level, flatten
 from pretrain.config.roles import Role, keys_with
-from pretrain.config.schema import Config, flatten
+from pretrain.config.schema import Config
 
 _MUON = ("momentum", "nesterov", "ns_preset", "ns_iterations", "scale")
 _MOMENTUM = ("momentum_start", "momentum_warmup", "momentum_end")

@@ -4,7 +4,6 @@ Locks only save work. Many shared file systems keep them within a node, or have 
 """
 
 import errno
-import fcntl
 import json
 import os
 import shutil
@@ -14,8 +13,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+import filelock
 import xxhash
 
 from pretrain.console import log
@@ -85,13 +85,7 @@ class Cache:
         try:
             self._make_folder(entry.parent)
             self._make_folder(self.root / "locks")
-            with (self.root / "locks" / f"{entry.parent.name}-{entry.stem}.lock").open("ab") as lock:
-                deadline = time.monotonic() + LOCK_WAIT_S
-                pause = 0.01
-                while _is_taken(lock) and time.monotonic() < deadline:
-                    if not wait:
-                        raise Busy
-                    time.sleep(pause := min(1.2 * pause, 2.0))
+            with _locked(self.root / "locks" / f"{entry.parent.name}-{entry.stem}.lock", wait):
                 refresh(entry.parent)
                 yield
         except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
@@ -142,12 +136,21 @@ class Cache:
         return self.remember(f"hashes/{digest(current)}.json", lambda: hash_file(path))
 
 
-def _is_taken(lock: IO[bytes]) -> bool:
-    try:  # unlike flock, lockf reaches across the nodes of GPFS
-        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+@contextmanager
+def _locked(path: Path, wait: bool) -> Iterator[None]:
+    lock = filelock.FileLock(path, poll_interval=0.1, is_singleton=True)  # reentrant within a thread
+    try:
+        lock.acquire(timeout=LOCK_WAIT_S if wait else 0)
+    except filelock.Timeout:
+        if not wait:
+            raise Busy from None
     except OSError as error:
-        return error.errno in (errno.EACCES, errno.EAGAIN)
-    return False
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # a file system without locks
+            raise
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _publish_unless_there(draft: Path, entry: Path) -> None:

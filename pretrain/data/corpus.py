@@ -14,7 +14,7 @@ import numpy as np
 
 from pretrain.config import Config
 from pretrain.config.data import HOW_TO_BRANCH
-from pretrain.console import log
+from pretrain.console import log, table
 from pretrain.data.batch import Batch
 from pretrain.data.cache import Cache, digest
 from pretrain.data.length import global_batch
@@ -154,21 +154,18 @@ class Corpus:
             name: (final[name] - done) * self.training[name].samples(data.seq_len)
             for name, done in order.epochs(0).items()
         }
-        table = [("source", "tokens", "share", "epochs", "held out")]
+        rows = [("source", "tokens", "share", "epochs", "held out")]
         for name, stream in self.training.items():
             held = self.validation[name].size if not data.validation and name in self.validation else 0
             share = ahead[name] / (sum(ahead.values()) or 1)
-            table.append((name, f"{stream.size:,}", f"{share:.1%}", f"{final[name]:.2f}", f"{held:,}"))
+            rows.append((name, f"{stream.size:,}", f"{share:.1%}", f"{final[name]:.2f}", f"{held:,}"))
             if final[name] > HEAVY_REPETITION and not limit:
                 log.warning(
                     "%s is repeated %.1f times; beyond about 4, repeats teach less.", name, final[name]
                 )
             if stream.keeps_documents_whole:
                 _describe_packing(name, stream, data.seq_len)
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join(
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in table
-        )
+        return table(rows, numbers=True)
 
 
 def _describe_packing(name: str, stream: Stream, seq_len: int) -> None:

@@ -1,29 +1,48 @@
-"""Line charts as inline SVG, which need no script and no network."""
+"""Line charts, drawn by matplotlib as SVG that needs no script and no network."""
 
-import math
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from html import escape
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
-WIDTH = 560
-HEIGHT = 280
-LEFT = 56
-RIGHT = 18
-TOP = 16
-BOTTOM = 40
+import matplotlib
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from pretrain.console import short
+from pretrain.report.runs import Point
+
+WIDTH = 420  # points
+HEIGHT = 210
 COLOURS = ("#2a78d6", "#e8710a", "#1a9e6e", "#c8438b", "#7a5cd6", "#b58b00", "#2aa7b8", "#8a6d5a")
-DASHES = ("none", "7 3", "2 3", "9 3 2 3")
+DASHES = ((), (5, 2), (1, 2), (6, 2, 1, 2))
 MARKS = {"restart": "▼", "spike": "▲", "rollback": "◀", "change": "◆", "failure": "✕"}
-
-
-class Point(NamedTuple):
-    """The mean and the extremes of neighbouring steps."""
-
-    x: float
-    mean: float
-    low: float
-    high: float
+MOST_MARKED_POINTS = 30
+STYLE: Any = {
+    "axes.grid": True,
+    "axes.edgecolor": "#8888",
+    "axes.facecolor": "none",
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "figure.facecolor": "none",
+    "font.size": 9,
+    "grid.color": "#8884",
+    "lines.linewidth": 1.2,
+    "lines.markersize": 3,
+    "path.simplify": False,
+    "svg.fonttype": "none",  # text stays text, which the page's style can colour
+    "svg.hashsalt": "pretrain",  # the same chart gives the same bytes
+    "text.parse_math": False,
+    "xtick.minor.size": 0,
+    "xtick.major.size": 0,
+    "ytick.minor.size": 0,
+    "ytick.major.size": 0,
+}
+_SVG = "http://www.w3.org/2000/svg"
+ElementTree.register_namespace("", _SVG)
+ElementTree.register_namespace("xlink", "http://www.w3.org/1999/xlink")
 
 
 class Mark(NamedTuple):
@@ -60,100 +79,72 @@ def colour(style: int) -> str:
     return COLOURS[style % len(COLOURS)]
 
 
-def stroke(style: int) -> str:
-    dashes = DASHES[style // len(COLOURS) % len(DASHES)]
-    return f'fill="none" stroke="{colour(style)}" stroke-width="1.6" stroke-dasharray="{dashes}"'
+def dashes(style: int) -> tuple[int, ...]:
+    return DASHES[style // len(COLOURS) % len(DASHES)]
 
 
-def short(number: float, digits: int = 3) -> str:
-    for size, unit in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e4, "k")):
-        if size <= abs(number) < 1e15:
-            return f"{number / (size if unit != 'k' else 1e3):.{digits}g}{unit}"
-    return f"{number:.{digits if abs(number) < 1e3 else max(digits, 4)}g}"
+def plot(axes: Axes, chart: Chart, x_name: str) -> None:
+    """Lines get the SVG ids `line-N`, their bands `band-N`, and marks `mark-N`."""
+    ceiling = chart.ceiling
+    floor = min(point.low for line in chart.lines for point in line.points)
+    if chart.logarithmic and floor > 0 and ceiling > 3 * floor:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 3, 5) if ceiling < 100 * floor else (1,)))
+    if chart.against:
+        axes.set_xscale("log")
+
+    for index, line in enumerate(chart.lines):
+        xs = [point.x for point in line.points]
+        means, lows, highs = ([min(point[part], ceiling) for point in line.points] for part in (1, 2, 3))
+        paint = colour(line.style)
+        marker = "o" if len(xs) <= MOST_MARKED_POINTS else ""
+        linestyle = (0, dashes(line.style))
+        axes.plot(xs, means, color=paint, linestyle=linestyle, marker=marker, gid=f"line-{index}")
+        if lows != highs:
+            axes.fill_between(xs, lows, highs, color=paint, alpha=0.25, gid=f"band-{index}")
+
+    kinds = [kind for kind in MARKS if any(mark.kind == kind for mark in chart.marks)]
+    for index, mark in enumerate(chart.marks):
+        paint = colour(mark.style)
+        height = 1 - 0.06 * kinds.index(mark.kind)  # a row for each kind, since they come together
+        place = axes.get_xaxis_transform()
+        axes.axvline(mark.x, color=paint, linestyle=":", linewidth=0.8, alpha=0.6)
+        axes.text(
+            mark.x, height, MARKS[mark.kind], transform=place, color=paint, ha="center", gid=f"mark-{index}"
+        )
+
+    if chart.from_zero and floor >= 0:
+        axes.set_ylim(bottom=0)
+    if not chart.against:
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(lambda value, _: short(value, 5))
+        axis.set_minor_formatter(ticker.NullFormatter())
+    axes.set_xlabel(chart.against or x_name)
 
 
-def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
-    """Round numbers within the range."""
-    rough = max((high - low) / 6, least_step)
-    power = 10 ** math.floor(math.log10(rough))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
-
-
-def _log_ticks(low: float, high: float) -> list[float]:
-    if high < 3 * low:
-        return _ticks(low, high)
-    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-    factors = (1, 2, 3, 5, 7) if high < 20 * low else (1, 3) if high < 1e3 * low else (1,)
-    ticks = [tick for power in powers for factor in factors if low <= (tick := factor * 10.0**power) <= high]
-    return ticks[:: len(ticks) // 8 + 1]
+def as_svg(figure: Figure) -> str:
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    return text.getvalue()
 
 
 def draw(chart: Chart, x_name: str) -> str:
-    points = [point for line in chart.lines for point in line.points]
-    last = 1.005 * max(1.0, *(point.x for point in points), *(mark.x for mark in chart.marks))
-    first = 0.0
-    x_scale = math.log if chart.against else float
-    if chart.against:
-        x_name = chart.against
-        xs = [point.x for point in points]
-        first = min(xs) / 1.15
-        last = max(xs) * 1.15
-    low = min(point.low for point in points)
-    high = chart.ceiling
-    logarithmic = chart.logarithmic and low > 0
-    low = min(low, 0) if chart.from_zero else low
-    margin = (high - low) * 0.04 if high - low > 1e-6 * abs(high) else abs(high) * 0.05 or 1
-    high += margin
-    low = low / (high / low) ** 0.03 if logarithmic else low - (margin if low else 0)
-    scale = math.log if logarithmic else float
+    """An <svg> element for a web page, with a tooltip on each line and mark."""
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(WIDTH / 72, HEIGHT / 72))
+        plot(figure.add_axes((0.12, 0.16, 0.85, 0.78)), chart, x_name)
+        svg = ElementTree.fromstring(as_svg(figure))
 
-    def across(x: float) -> float:
-        share = (x_scale(x) - x_scale(first)) / (x_scale(last) - x_scale(first))
-        return round(LEFT + (WIDTH - LEFT - RIGHT) * share, 1)
-
-    def down(y: float) -> float:
-        y = min(y, high)
-        return round(TOP + (HEIGHT - TOP - BOTTOM) * (scale(high) - scale(y)) / (scale(high) - scale(low)), 1)
-
-    floor = HEIGHT - BOTTOM
-    parts = []
-    for tick in _log_ticks(low, high) if logarithmic else _ticks(low, high):
-        parts.append(f'<path class="grid" d="M{LEFT} {down(tick)}H{WIDTH - RIGHT}"/>')
-        parts.append(f'<text x="{LEFT - 6}" y="{down(tick) + 4}" text-anchor="end">{short(tick, 6)}</text>')
-    for tick in _log_ticks(first, last) if chart.against else _ticks(0, last, least_step=1):
-        label = f"{tick:.3g}" if chart.against else short(tick)
-        parts.append(f'<path class="grid" d="M{across(tick)} {TOP}V{floor + 4}"/>')
-        parts.append(f'<text x="{across(tick)}" y="{floor + 17}" text-anchor="middle">{label}</text>')
-    parts.append(
-        f'<text x="{(LEFT + WIDTH - RIGHT) / 2}" y="{HEIGHT - 5}" text-anchor="middle">{x_name}</text>'
-    )
-
-    for line in chart.lines:
-        path = " ".join(f"{across(point.x)},{down(point.mean)}" for point in line.points)
-        hint = f"<title>{escape(line.label)}: {short(line.points[-1].mean, 5)} at the end</title>"
-        if any(point.low < point.high for point in line.points):
-            edge = [(p.x, p.high) for p in line.points] + [(p.x, p.low) for p in reversed(line.points)]
-            band = " ".join(f"{across(x)},{down(y)}" for x, y in edge)
-            paint = colour(line.style)
-            parts.append(f'<polygon points="{band}" fill="{paint}" stroke="{paint}" opacity=".25"/>')
-        parts.append(f'<polyline points="{path}" {stroke(line.style)}>{hint}</polyline>')
-        if len(line.points) <= 30:
-            for point in line.points:
-                at = f"{point.x:.3g}" if chart.against else f"{point.x:,.0f}"
-                hint = f"<title>{escape(line.label)}: {short(point.mean, 5)} at {x_name} {at}</title>"
-                place = f'cx="{across(point.x)}" cy="{down(point.mean)}"'
-                parts.append(f'<circle {place} r="2.5" fill="{colour(line.style)}">{hint}</circle>')
-    kinds = [kind for kind in MARKS if any(mark.kind == kind for mark in chart.marks)]
-    for mark in chart.marks:
-        x = across(mark.x)
-        paint = colour(mark.style)
-        y = TOP - 3 + 11 * kinds.index(mark.kind)  # a row for each kind, since they come together
-        parts.append(
-            f'<g class="{mark.kind}"><title>{escape(mark.text)}</title>'
-            f'<path d="M{x} {TOP}V{floor}" stroke="{paint}" stroke-dasharray="2 4" opacity=".6"/>'
-            f'<text x="{x}" y="{y}" text-anchor="middle" style="fill:{paint}">{MARKS[mark.kind]}'
-            "</text></g>"
-        )
-    label = escape(chart.title)
-    return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
+    tooltips = {f"mark-{index}": (mark.kind, mark.text) for index, mark in enumerate(chart.marks)}
+    for index, line in enumerate(chart.lines):
+        tooltips[f"line-{index}"] = ("line", f"{line.label}: {short(line.points[-1].mean, 5)} at the end")
+        tooltips[f"band-{index}"] = ("band", f"{line.label}: the extremes")
+    for group in list(svg.iter(f"{{{_SVG}}}g")):
+        # The page holds many charts, so their groups' ids would repeat.
+        if tooltip := tooltips.get(group.attrib.pop("id", "")):
+            group.set("class", tooltip[0])
+            ElementTree.SubElement(group, f"{{{_SVG}}}title").text = tooltip[1]
+    svg.attrib = {"viewBox": svg.attrib["viewBox"], "role": "img", "aria-label": chart.title}
+    return ElementTree.tostring(svg, encoding="unicode")

@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from pretrain.config.changes import flatten
+from pretrain.config.origins import flatten
 from pretrain.config.training import LENGTH_KEYS
-from pretrain.console import printable
+from pretrain.console import printable, short
 from pretrain.report import goodput
-from pretrain.report.chart import MARKS, Chart, Line, Mark, Point, draw, short, stroke
+from pretrain.report.chart import MARKS, Chart, Line, Mark, colour, dashes, draw
 from pretrain.report.results import Result, families, validation_differences
-from pretrain.report.runs import BINS, RunSummary
+from pretrain.report.runs import BINS, Point, RunSummary
 
 MOST_EVENTS = 200  # of one run, the latest
 MOST_KEYED_LINES = 32
@@ -46,7 +46,7 @@ body { font: 15px/1.45 system-ui, sans-serif; margin: 0 auto; padding: 8px 20px 
 h1 { font-size: 24px } h2 { font-size: 18px; margin: 30px 0 8px } p { color: var(--soft); margin: 6px 0 }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 440px), 1fr)); gap: 20px }
 figure { margin: 0 } figcaption { font-weight: 600 } figure > svg { width: 100%; height: auto }
-text { font-size: 12px; fill: var(--soft) } .grid { stroke: var(--faint); stroke-width: .7 }
+text { fill: var(--soft) }
 .key { display: inline-block; margin-right: 14px; overflow-wrap: anywhere } .key svg { margin-right: 5px }
 figure .key { font-size: 13px } .scroll { overflow-x: auto } table { border-collapse: collapse }
 th, td { text-align: left; vertical-align: top; padding: 4px 20px 4px 0 }
@@ -60,7 +60,9 @@ def _text(value: object) -> str:
 
 
 def _key(style: int, label: str) -> str:
-    sample = f'<svg width="22" height="10"><path d="M0 5H22" {stroke(style)} style="stroke-width:3"/></svg>'
+    pattern = " ".join(map(str, dashes(style))) or "none"
+    stroke = f'stroke="{colour(style)}" stroke-width="3" stroke-dasharray="{pattern}"'
+    sample = f'<svg width="22" height="10"><path d="M0 5H22" {stroke}/></svg>'
     return f'<span class="key">{sample}{_text(label)}</span>'
 
 

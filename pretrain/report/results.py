@@ -12,7 +12,8 @@ from typing import Any
 
 from pretrain.arch.model import parameter_count
 from pretrain.config import Config
-from pretrain.config.changes import FREE_KEYS, changes, covers, describe, flatten, validation_changes
+from pretrain.config.changes import FREE_KEYS, changes, covers, describe, validation_changes
+from pretrain.config.origins import flatten
 from pretrain.config.private import shareable
 from pretrain.config.training import LENGTH_KEYS
 from pretrain.data.length import flops_per_token

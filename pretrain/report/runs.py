@@ -4,9 +4,8 @@ import bisect
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from pretrain.report.chart import Point
 from pretrain.report.goodput import time_spent
 from pretrain.report.results import Result
 from pretrain.run.directory import RunDirectory
@@ -18,6 +17,15 @@ _NOT_PLOTTED = re.compile(
     r"(rms|tokens|task_stderr|initial)/|(step|time|tokens|flops|parameters|seconds_left|\w+_seconds|skipped)$"
 )
 _EVENT_KINDS = {"start": "restart", "skip": "spike"} | dict.fromkeys(("frozen", "error", "memory"), "failure")
+
+
+class Point(NamedTuple):
+    """The mean and the extremes of neighbouring steps."""
+
+    x: float
+    mean: float
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)

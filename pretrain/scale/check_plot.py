@@ -2,38 +2,34 @@
 
 import math
 
-from pretrain.report.chart import HEIGHT, WIDTH, Chart, Line, Point, colour, draw
+import matplotlib
+from matplotlib.figure import Figure
+
+from pretrain.report.chart import STYLE, Chart, Line, as_svg, plot
+from pretrain.report.runs import Point
 from pretrain.scale.check import Check
 
 COLUMNS = 2
-CAPTION = 24
-STYLE = "text { font: 12px sans-serif; fill: #444 } .grid { stroke: #ddd; stroke-width: .7 }"
 
 
 def drawn(check: Check) -> str:
     names = [name for name in check.values if not name.endswith("_change")]
-    panels = []
-    for index, name in enumerate(names):
-        row, column = divmod(index, COLUMNS)
-        place = f'x="{column * WIDTH}" y="{row * (HEIGHT + CAPTION)}"'
-        panels.append(f'<svg {place} width="{WIDTH}" height="{HEIGHT + CAPTION}">{_panel(check, name)}</svg>')
-    size = f'width="{COLUMNS * WIDTH}" height="{math.ceil(len(names) / COLUMNS) * (HEIGHT + CAPTION)}"'
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size}><style>{STYLE}</style>'
-        f'<rect {size} fill="white"/>{"".join(panels)}</svg>\n'
-    )
+    rows = math.ceil(len(names) / COLUMNS)
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(5.5 * COLUMNS, 3 * rows), facecolor="white", layout="constrained")
+        for index, name in enumerate(names, 1):
+            keys = [key for key in (name, f"{name}_change") if key in check.values]
+            lines = [_line(check, key, style) for style, key in enumerate(keys)]
+            if lines := [line for line in lines if line.points]:
+                axes = figure.add_subplot(rows, COLUMNS, index)
+                plot(axes, Chart(name, lines, from_zero=True, against=check.axis), check.axis)
+                axes.set_xticks(check.sizes)
+                axes.legend([line.label for line in lines])
+        return as_svg(figure)
 
 
-def _panel(check: Check, name: str) -> str:
-    lines = []
-    captions = []
-    for style, key in enumerate(key for key in (name, f"{name}_change") if key in check.values):
-        pairs = zip(check.sizes, check.values[key], strict=True)
-        points = [Point(size, y, y, y) for size, y in pairs if 0 < y < math.inf]
-        if points:
-            lines += [Line(key, style, points)]
-        text = f"{key}: slope {check.slopes[key]:+.2f}{', failed' * (key in check.failed)}"
-        captions.append(f'<tspan dx="16" fill="{colour(style)}">{text}</tspan>')
-    chart = draw(Chart(name, lines, from_zero=True, against=check.axis), check.axis) if lines else ""
-    caption = f'<text x="40" y="{CAPTION - 4}">{"".join(captions)}</text>'
-    return f'{caption}<svg y="{CAPTION}" height="{HEIGHT}">{chart}</svg>'
+def _line(check: Check, key: str, style: int) -> Line:
+    pairs = zip(check.sizes, check.values[key], strict=True)
+    points = [Point(size, y, y, y) for size, y in pairs if 0 < y < math.inf]
+    verdict = ", failed" if key in check.failed else ""
+    return Line(f"{key}: slope {check.slopes[key]:+.2f}{verdict}", style, points)

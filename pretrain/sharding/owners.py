@@ -34,10 +34,6 @@ class Route(NamedTuple):
     gather: list[Move]
     scatter: list[Move]
 
-    @property
-    def travels(self) -> bool:
-        return any(move.target != self.owner for move in self.scatter)
-
 
 class Round(NamedTuple):
     """One rank's part. Rounds bound the buffers, and let one travel while another is transformed."""

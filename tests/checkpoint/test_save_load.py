@@ -9,7 +9,7 @@ import pytest
 from pretrain.checkpoint import save
 from pretrain.checkpoint.catalog import checkpoint_dir, find_checkpoint, list_checkpoints, set_aside
 from pretrain.checkpoint.damage import DamagedCheckpoint
-from pretrain.checkpoint.load import load, load_from, load_newest
+from pretrain.checkpoint.load import load, load_newest
 from pretrain.checkpoint.manifest import read_manifest
 from pretrain.comm.world import World
 from pretrain.data.tokenizer.loading import open_tokenizer
@@ -167,7 +167,6 @@ def test_a_damaged_newest_is_passed_over_and_set_aside(tmp_path, capsys, kind):
     os.utime(checkpoint_dir(tmp_path, 2), (0, 0))
     before = file_contents(tmp_path)
     assert command(capsys, "inspect", tmp_path)["step"] == 2
-    assert load_from(tmp_path, pieces_of(random_state(config), config), World.alone()).step == 2
     assert kind == "flipped" or find_checkpoint(tmp_path) == checkpoint_dir(tmp_path, 2)
     assert file_contents(tmp_path) == before
 

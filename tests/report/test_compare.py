@@ -3,7 +3,7 @@ import json
 import pytest
 
 from pretrain.report.chart import HEIGHT
-from tests.report.test_report import charts, made_up_run, points, report
+from tests.report.test_report import charts, made_up_run, points, report, shapes
 from tests.support.runs import Workplace, call, told_once, write_text
 
 
@@ -91,7 +91,7 @@ def test_the_report_draws_loss_against_rate_and_compute(tmp_path):
             finished(tmp_path / "s", f"{rate}-{flops}", loss - (flops > 1e9), flops, **keys)
     drawn = charts(report(tmp_path, tmp_path / "s"))
     by_rate, by_compute = (
-        list(map(points, drawn[f"Final validation loss against {name}"].findall("polyline")))
+        list(map(points, shapes(drawn[f"Final validation loss against {name}"])))
         for name in ("learning rate", "compute")
     )
     assert [len(line) for line in by_rate] == [3, 3] and [len(line) for line in by_compute] == [2, 2, 2]

@@ -19,7 +19,7 @@ class Clock:
 
     def __init__(self, monkeypatch):
         self.now, self.monkeypatch = 1e9, monkeypatch
-        for module in ("run.directory", "run.preflight", "train.logging.metrics", "train.validation"):
+        for module in ("run.directory", "preflight.job", "train.logging.metrics", "train.validation"):
             monkeypatch.setattr(f"pretrain.{module}.time", self)
 
     def time(self):

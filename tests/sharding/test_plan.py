@@ -15,6 +15,10 @@ from pretrain.sharding.plan import Plan
 from tests.support.configs import small_config
 
 
+def travels(route):
+    return any(move.target != route.owner for move in route.scatter)
+
+
 def random_plans(count):
     generator = random.Random(0)
     for _ in range(count):
@@ -69,12 +73,12 @@ def test_each_rank_alone_finds_just_its_own_part_of_all_routes(monkeypatch):
             ownership, wanted = Ownership(plan, pp_rank), {rank: [] for rank in ranks}
             for matrix, owner, number in ownership.matrices():
                 route = ownership.route(matrix, owner)
-                assert route.travels == (number is not None)
+                assert travels(route) == (number is not None)
                 parts = [(each, each.box.intersect(matrix.box)) for each in plan.holders(matrix.name)]
                 primaries = {(each.rank, box) for each, box in parts if box and each.primary}
                 assert {(move.target, move.box) for move in route.scatter} == primaries
                 assert {(move.source, move.box) for move in route.gather} <= {(h.rank, b) for h, b in parts}
-                for way, moves in enumerate([route.gather, route.scatter] if route.travels else []):
+                for way, moves in enumerate([route.gather, route.scatter] if travels(route) else []):
                     for move in moves:
                         for rank in {move.source, move.target}:
                             wanted[rank].append((number, way, move))
@@ -95,7 +99,7 @@ def test_replicas_share_the_saving():
 
 
 @pytest.mark.parametrize(
-    ("preset", "world_size", "layout", "travels"),
+    ("preset", "world_size", "layout", "moves"),
     [
         ("small", 2, [], False),
         ("small", 5, [], True),
@@ -103,7 +107,7 @@ def test_replicas_share_the_saving():
         ("llama3_8b", 16, ["parallel.tp=4", "parallel.cp=2"], True),
     ],
 )
-def test_state_and_newton_schulz_work_are_spread_over_all_ranks(preset, world_size, layout, travels):
+def test_state_and_newton_schulz_work_are_spread_over_all_ranks(preset, world_size, layout, moves):
     plan = Plan(compose_config([f"model={preset}", "model.vocab_size=8192", *layout]), world_size)
     held = [sum(box.size for _, box, _ in plan.state(rank)) for rank in range(world_size)]
     assert max(held) < 1.02 * parameter_count(plan.config.model) / world_size
@@ -111,7 +115,7 @@ def test_state_and_newton_schulz_work_are_spread_over_all_ranks(preset, world_si
     for trip in trips:
         work[trip.owner] += trip.matrix.cost
     assert max(work.values()) < 1.15 * work.total() / world_size
-    assert any(trip.travels for trip in trips) == travels
+    assert any(travels(trip) for trip in trips) == moves
 
 
 @pytest.mark.parametrize(

@@ -37,12 +37,16 @@ def on_node(name, locks, folder):
     """`locks` is "nothing" (all succeed), "missing" (all fail), or "node" (they hold within this node)."""
     socket.gethostname = lambda: name
 
+    shadows = {}
+
     def weakened(real):
         def lock(file, mode):
             if locks == "missing":
                 raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
             if locks == "node":
                 descriptor = file if isinstance(file, int) else file.fileno()
+                if mode & fcntl.LOCK_UN:
+                    return os.close(shadows.pop(descriptor)) if descriptor in shadows else None
                 shadow = os.open(
                     Path(folder, f"{name}-{os.fstat(descriptor).st_ino}"), os.O_RDWR | os.O_CREAT
                 )
@@ -51,8 +55,10 @@ def on_node(name, locks, folder):
                 except OSError:
                     os.close(shadow)
                     raise
-                if mode & fcntl.LOCK_SH:  # only a look; other locks last as long as the process
+                if mode & fcntl.LOCK_SH:  # only a look; other locks last until they are released
                     os.close(shadow)
+                else:
+                    shadows[descriptor] = shadow
 
         return lock
 

@@ -24,7 +24,7 @@ def skip_a_reduction():
 def skip_a_reduction_in_forward():
     from pretrain.parallel.tensor import TensorParallel
 
-    TensorParallel.reduce = lambda self, partial: partial
+    TensorParallel.reduce_scatter_seq = lambda self, partial: partial
 
 
 def orthogonalise_each_shard():

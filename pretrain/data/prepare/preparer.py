@@ -21,7 +21,7 @@ from pretrain.data.readers import Note, ReadOptions, format_of, options_key
 from pretrain.data.sources.find import SourceFiles, training_sources, validation_sources
 from pretrain.data.sources.paths import DataFile
 from pretrain.data.tokenizer.vocabulary import Tokenizer
-from pretrain.data.tokens.files import READ_WHOLE, open_token_file, warn_if_no_document_ends
+from pretrain.data.tokens.files import READ_WHOLE, check_document_ends, open_token_file
 from pretrain.data.tokens.mask_files import mask_path, open_mask
 from pretrain.data.tokens.stream import TokenFile
 from pretrain.errors import Failure, UserError, retried
@@ -125,7 +125,7 @@ class Preparer:
                         )
         if self.data.mask_documents:
             in_place = [job.result for job in jobs if job.result and job.files[0].holds_tokens]
-            warn_if_no_document_ends(in_place, source.key)
+            check_document_ends(in_place, source.key, source.options.has_old_rules)
         files = [job.result for job in jobs if job.result]
         self._check_objective(files, source.name)
         return files

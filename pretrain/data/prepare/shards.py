@@ -51,8 +51,7 @@ class Record:
     first_skipped: str | None = None
     notes: list[list[Any]] = field(default_factory=list)  # a file's place in the shard, and its Note
     unscored: int = 0  # tokens that KEY.mask keeps out of the loss
-    # Only while it is incomplete:
-    tails: dict[str, int] | None = None  # each array's checksum of its open block
+    tails: dict[str, int] | None = None  # while it is incomplete: each array's checksum of its open block
     surplus: int = 0
 
 
@@ -178,14 +177,9 @@ class CorpusShard:
             _flush(*files)
 
     def commit(self) -> None:
-        values = asdict(self.record)
-        if not self.record.unscored:
-            del values["unscored"]
-        if self.record.complete:  # as the first release wrote it, which may share the cache
-            del values["tails"], values["surplus"]
-            if not self.record.notes:
-                del values["notes"]
-        write_record(self.path, values)
+        if self.record.complete:
+            self.record.tails = None
+        write_record(self.path, asdict(self.record))
 
     def _encoded(self, pieces: Iterator[Any]) -> Iterator[tuple[int, Arrays]]:
         with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:

@@ -10,7 +10,7 @@ from pretrain.data.cache import reading
 from pretrain.data.readers.chunks import is_litdata, read_litdata, read_mds
 from pretrain.data.readers.delimited import read_csv
 from pretrain.data.readers.json_records import read_json
-from pretrain.data.readers.opening import COMPRESSED, BadRecord, TextFile
+from pretrain.data.readers.opening import COMPRESSED, BadRecord, TextFile, is_binary
 from pretrain.data.readers.options import Note, ReadOptions
 from pretrain.data.readers.plain import ARTICLE, read_articles, read_plain
 from pretrain.data.readers.plugin import read_with, source_hash
@@ -78,10 +78,11 @@ def format_in(file: TextFile) -> Format:
     if head.startswith((b"PK\x03\x04", b"7z\xbc\xaf")) or head[257:262] == b"ustar":
         raise UserError(f"{file.name} is an archive or a spreadsheet. Unpack it, or save it as CSV.")
     start = head.decode(file.encoding, "ignore")
-    if len(re.findall(r"[\0-\x08\x0e-\x1a]", start)) > 4 + len(start) // 32 or start.startswith("%PDF-"):
+    if is_binary(start):
         raise UserError(
             f"{file.name}, line 1: this is binary data, not text. "
-            "If it holds tokens, give it a name that ends in .bin, and do not compress it."
+            "If it holds tokens, give it a name that ends in .bin, and do not compress it. "
+            f"{file.utf16_advice()}."
         )
     if kind is ARTICLES and not start.lstrip().startswith(ARTICLE):  # written with --json
         kind = None

@@ -6,7 +6,6 @@ import gzip
 import io
 import lzma
 import re
-import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,11 +13,7 @@ from typing import Any, Self
 
 from pretrain.data.readers.options import Note, ReadOptions
 from pretrain.errors import MachineFault, UserError, is_transient, refuse_placeholder
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from pretrain.zstd import zstd
 
 LONGEST_RECORD = 64 * 2**20  # characters
 TOO_LONG = f"the record is longer than the limit of {LONGEST_RECORD:,} characters; split it"
@@ -80,14 +75,16 @@ def decompressed(file: io.BufferedReader) -> Any:
     return file
 
 
+def is_binary(start: str) -> bool:
+    """Text has few control characters. UTF-16 that is read as UTF-8 has a zero beside each letter."""
+    return len(re.findall(r"[\0-\x08\x0e-\x1a]", start)) > 4 + len(start) // 32 or start.startswith("%PDF-")
+
+
 def _encoding_of(head: bytes, default: str) -> str:
+    """A byte-order mark overrides the configured encoding."""
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding
-    even = head[0::2].count(0)
-    odd = head[1::2].count(0)  # UTF-16 with no mark has a zero beside each letter
-    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 50:
-        return "utf-16-be" if even > odd else "utf-16-le"
     return default
 
 
@@ -163,9 +160,16 @@ class TextFile:
         """An archive's member, as a file of its own would be read."""
         encoding = _encoding_of(member[:4096], self.options.encoding)
         try:
-            return self.check(io.TextIOWrapper(io.BytesIO(member), encoding, errors="surrogateescape").read())
+            text = io.TextIOWrapper(io.BytesIO(member), encoding, errors="surrogateescape").read()
         except UnicodeError:
             raise BadRecord(f"this is not valid {encoding}") from None
+        if is_binary(text[:4096]):
+            raise BadRecord(f"this is binary data, not text. {self.utf16_advice()}")
+        return self.check(text)
+
+    def utf16_advice(self) -> str:
+        override = self.options.override_for(self.name, encoding="utf-16-le")
+        return f"If it is UTF-16 with no byte-order mark, add {override}, or the same with utf-16-be"
 
     def block(self, size: int) -> str:
         """The next `size` characters, checked. `line` then counts the lines that have ended."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pretrain.config.data import HOW_TO_BRANCH
 from pretrain.console import log
 from pretrain.data.cache import VERSION, Cache, digest, reading
 from pretrain.data.readers.opening import BadRecord, TextFile
@@ -21,6 +22,8 @@ from pretrain.errors import UserError
 from pretrain.files import sync
 
 READ_WHOLE = 2**28  # a source of up to this many bytes is checked and hashed whole; a larger one, by samples
+_SEARCHED_FILES = 16
+_SEARCHED_WINDOWS = 8  # in each
 LARGEST_GUESSED_VOCABULARY = 2**20
 
 
@@ -64,23 +67,22 @@ def unwatched_token_file(
     return replace(file, bounds=bounds, count_documents=count, ends_by="separator")
 
 
-def warn_if_no_document_ends(files: list[TokenFile], key: str) -> None:
-    """A separator that was assumed, or mistyped, would leave masks with nothing to do."""
-    searched = 0
-    for file in files:
-        size = min(file.tokens.size, WINDOW - searched)
-        if file.bounds is None or any(at < size for at in file.bounds(1, size)):
-            return
-        if (searched := searched + size) >= WINDOW:
-            break
-    if searched:
-        log.warning(
-            "data.mask_documents finds no end of a document in the first %s tokens of %s (%s), so it masks "
-            "nothing there. Set data.separator to the id that parts them.",
-            f"{searched:,}",
-            key,
-            files[0].name,
+def check_document_ends(files: list[TokenFile], key: str, has_old_rules: bool) -> None:
+    """A separator that was assumed, or mistyped, would leave document masks with nothing to do."""
+    if not files or any(file.ends_by != "separator" for file in files):
+        return
+    for file in files[:_SEARCHED_FILES]:
+        size = file.tokens.size
+        for low in range(1, size, max(WINDOW, size // _SEARCHED_WINDOWS)):
+            assert file.bounds
+            if any(at < size for at in file.bounds(low, min(low + WINDOW, size))):
+                return
+    problem = f"data.mask_documents finds no end of a document within {files[0].name} of {key}"
+    if not has_old_rules:
+        raise UserError(
+            f"{problem}. Set data.separator to the id that parts them, or data.mask_documents=false."
         )
+    log.warning("%s, so it masks nothing there. %s", problem, HOW_TO_BRANCH)
 
 
 def largest_id(paths: Sequence[Path], dtype: str | None) -> int:

@@ -24,19 +24,17 @@ class Stragglers:
     def newly_slow(self, work: Sequence[Work]) -> list[str]:
         """Takes every rank's work in one step. Each slow rank is named once."""
         kinds = defaultdict(list)
-        for rank_seconds in work:
-            kinds[rank_seconds.kind].append(rank_seconds.seconds)
+        for busy in work:
+            kinds[busy.kind].append(busy.seconds)
         usual = {kind: statistics.median_low(seconds) for kind, seconds in kinds.items()}
         messages = []
-        for rank, rank_seconds in enumerate(work):
-            slow = rank_seconds.seconds > max(
-                SLOWER * usual[rank_seconds.kind], usual[rank_seconds.kind] + NOTICEABLE_S
-            )
+        for rank, busy in enumerate(work):
+            slow = busy.seconds > max(SLOWER * usual[busy.kind], usual[busy.kind] + NOTICEABLE_S)
             self._streaks[rank] = self._streaks[rank] + 1 if slow else 0
             if self._streaks[rank] == TIMES_IN_A_ROW and rank not in self._named:
                 self._named.add(rank)
                 messages.append(
-                    f"Rank {rank} on {rank_seconds.host} is slow: it works {rank_seconds.seconds:.3f} s a step, and ranks with "
-                    f"the same work {usual[rank_seconds.kind]:.3f} s. They all wait for it."
+                    f"Rank {rank} on {busy.host} is slow: it works {busy.seconds:.3f} s a step, and "
+                    f"ranks with the same work {usual[busy.kind]:.3f} s. They all wait for it."
                 )
         return messages

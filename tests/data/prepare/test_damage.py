@@ -113,7 +113,7 @@ def test_writers_that_no_lock_keeps_apart_do_no_harm(config, monkeypatch):
         raise OSError(errno.ENOLCK, "No locks available")
 
     together, flush = threading.Barrier(2, timeout=30), shards._flush
-    monkeypatch.setattr(fcntl, "lockf", no_locks)
+    monkeypatch.setattr(fcntl, "flock", no_locks)
     monkeypatch.setattr(shards, "_BATCH", 10_000)
     monkeypatch.setattr(shards, "COMMIT_SECONDS", 0)
     monkeypatch.setattr(
@@ -129,7 +129,7 @@ def test_a_lock_whose_holder_is_frozen_is_waited_for_only_so_long(config, monkey
     def taken(*arguments):
         raise BlockingIOError(errno.EAGAIN, "taken")
 
-    monkeypatch.setattr(fcntl, "lockf", taken)
+    monkeypatch.setattr(fcntl, "flock", taken)
     monkeypatch.setattr("pretrain.data.cache.LOCK_WAIT_S", 0.1)
     assert texts_of(stream_of(config)) == TEXTS
 
@@ -190,7 +190,7 @@ def test_the_copy_of_olmos_table_is_checked_too(tmp_path):
     assert documents_of(in_place(tmp_path, path)) == documents
 
 
-def test_masks_never_do_nothing_in_silence(tmp_path, warnings):
+def test_masks_never_do_nothing_in_silence(tmp_path):
     header = np.zeros(256, "<i4")
     header[:3] = 20240520, 1, 40
     (path := tmp_path / "web.bin").write_bytes(
@@ -200,11 +200,10 @@ def test_masks_never_do_nothing_in_silence(tmp_path, warnings):
     with pytest.raises(UserError, match=r"Set data\.separator"):
         in_place(tmp_path, path, **small)
     assert documents_of(in_place(tmp_path, path, separator=1, **small)) == [[1, 7, 8, 9]] * 10
-    assert "masks nothing" not in warnings.text
     for keys in ({"mask_documents": True}, small | {"separator": 2}):
-        warnings.clear()
-        in_place(tmp_path, path, **keys)
-        assert "masks nothing" in warnings.text
+        with pytest.raises(UserError, match="finds no end of a document"):
+            in_place(tmp_path, path, **keys)
+        in_place(tmp_path, path, **keys | {"mask_documents": False})
 
 
 def test_a_rank_leaves_the_whole_check_to_its_launcher(config):

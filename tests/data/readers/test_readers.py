@@ -10,7 +10,6 @@ import sys
 
 import pyarrow as pa
 import pytest
-import zstandard
 from pyarrow import feather, parquet
 
 from pretrain.data.prepare.preparer import prepare_all
@@ -18,6 +17,7 @@ from pretrain.data.readers import Documents, ReadOptions, json_records
 from pretrain.data.readers.opening import LONGEST_RECORD
 from pretrain.data.tokenizer.loading import open_tokenizer
 from pretrain.errors import UserError
+from pretrain.zstd import zstd
 from tests.support.data import data_config, prose, read_texts
 
 TEXTS = [
@@ -27,7 +27,7 @@ TEXTS = [
     "007",
 ]
 ROWS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
-COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstandard.compress}
+COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstd.compress}
 
 
 def lines(rows=ROWS):
@@ -66,7 +66,6 @@ SAME_DOCUMENTS = {
     "plain.jsonl": lines(),
     "mark.jsonl": lines().encode("utf-8-sig"),
     "utf16.jsonl": lines().encode("utf-16"),
-    "utf16-unmarked.jsonl": lines().encode("utf-16-be"),
     "utf32.jsonl": lines().encode("utf-32"),
     "crlf.jsonl": lines().replace("\n", "\r\n"),
     "blank-lines.jsonl": "\n" + lines().replace("\n", "\n \n"),
@@ -99,9 +98,9 @@ SAME_DOCUMENTS = {
     "stream.arrow": columnar(arrow_stream),
     "not-really.jsonl.gz": lines(),
     "padded.jsonl.xz": b"".join(lzma.compress(lines([row]).encode()) + bytes(4) for row in ROWS),
-    "really-zstd.jsonl.gz": zstandard.compress(lines().encode()),
+    "really-zstd.jsonl.gz": zstd.compress(lines().encode()),
     "skippable.jsonl.zst": SKIPPABLE
-    + b"".join(zstandard.compress(lines([row]).encode()) + SKIPPABLE for row in ROWS),
+    + b"".join(zstd.compress(lines([row]).encode()) + SKIPPABLE for row in ROWS),
     "long.jsonl.zst": with_the_widest_window(lines().encode()),
     "table.csv.xz": lzma.compress(table().encode()),
     **{
@@ -154,6 +153,7 @@ REFUSED = {
     "twins.jsonl": (lines([{"Text": "a", "TEXT": "b"}]), "line 1: Text and TEXT could each be"),
     "latin.jsonl": (lines().encode() + b'{"text": "caf\xe9"}', "line 5: byte 0xe9 .* data.encoding"),
     "latin.txt": (b"one\ntwo\ncaf\xe9\nfour", "line 3: byte 0xe9"),
+    "unmarked.jsonl": (lines().encode("utf-16-be"), "no byte-order mark, add .*utf-16-le"),
     "half.txt": ("text".encode("utf-16")[:-1], "line 1 .* not valid utf-16"),
     "deep.jsonl": ('{"text": "a", "b": ' + "[" * 100 + "]" * 100 + "}", "line 1: .* 100 levels"),
     "deeper.jsonl": ("[" * 10**6, "line 1: .* 100 levels"),
@@ -262,8 +262,8 @@ for name in sys.argv[1:]:
 
 
 def test_an_endless_document_is_refused_under_a_memory_cap(tmp_path):
-    gigabytes = zstandard.compress(b"a" * 2**24) * 256
+    gigabytes = zstd.compress(b"a" * 2**24) * 256
     starts = {"a.jsonl.zst": b'{"text": "', "a.json.zst": b'[{"text": "', "a.csv.zst": b'text\n"'}
-    paths = [save(tmp_path, name, zstandard.compress(start) + gigabytes) for name, start in starts.items()]
+    paths = [save(tmp_path, name, zstd.compress(start) + gigabytes) for name, start in starts.items()]
     result = subprocess.run([sys.executable, "-c", READ_UNDER_A_CAP, *paths], capture_output=True, text=True)
     assert result.stdout.count(f"limit of {LONGEST_RECORD:,} characters") == 3, result.stderr

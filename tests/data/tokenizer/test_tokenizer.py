@@ -4,13 +4,13 @@ import random
 import pyarrow
 import pytest
 import tokenizers
-import zstandard
 from pyarrow import parquet
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
 from pretrain.data.prepare import pieces
 from pretrain.data.tokenizer.loading import load_tokenizer, open_tokenizer
 from pretrain.errors import UserError
+from pretrain.zstd import zstd
 from tests.support.data import corpus_of, data_config, documents_of, prose, read_texts, write_jsonl
 
 TEXTS = [prose(seed, 200) for seed in range(20)]
@@ -151,9 +151,9 @@ def test_text_gives_the_ids_that_megatron_would_write(tmp_path):
     expected = [[*theirs(text)["input_ids"], theirs.eos_token_id] for text in texts]
     lines = write_jsonl(tmp_path / "a.jsonl", texts).read_bytes()
     (tmp_path / "a.json.gz").write_bytes(gzip.compress(lines))
-    (tmp_path / "a.jsonl.zst").write_bytes(zstandard.compress(lines))
+    (tmp_path / "a.jsonl.zst").write_bytes(zstd.compress(lines))
     parquet.write_table(pyarrow.table({"text": texts}), tmp_path / "a.parquet")
-    (tmp_path / "log.jsonl.zst").write_bytes(zstandard.compress(b'{"message": "a"}'))
+    (tmp_path / "log.jsonl.zst").write_bytes(zstd.compress(b'{"message": "a"}'))
 
     def documents(file):
         return documents_of(
