@@ -96,3 +96,4 @@ bench: install
 
 docs: install
 	$(BIN)/python -m pretrain.config.reference > docs/config.md
+	$(BIN)/python -m pretrain.compose.preset_list > docs/presets.md

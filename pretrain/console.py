@@ -27,7 +27,7 @@ def printable(text: str) -> str:
 def short(number: float, digits: int = 3) -> str:
     """12,345,678 as 12.3M."""
     for least, size, unit in ((1e12, 1e12, "T"), (1e9, 1e9, "G"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
-        if least <= abs(number) < 1e15:
+        if least <= abs(float(f"{number:.{digits}g}")) < 1e15:  # 999,900 rounds up to 1M
             return f"{number / size:.{digits}g}{unit}"
     return f"{number:.{digits if abs(number) < 1e3 else max(digits, 4)}g}"
 

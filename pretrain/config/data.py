@@ -36,7 +36,7 @@ class Source(Section):
 
 class FileRule(Section):
     match: Text
-    """A name, path or glob, which is held against the end of each file's path and of its folders' paths."""
+    """A name, path or glob. It applies to files whose path ends with it, and to files in such folders."""
     text_field: Text | None = None
     """Replaces `data.text_field` for these files."""
     encoding: Text | None = None
@@ -71,7 +71,7 @@ class Stage(Section):
     global_batch: Size | None = None
     """A new batch size."""
     seq_len: Size | None = None
-    """A new sequence length, which goes on with the text not yet read. Validation keeps `data.seq_len`."""
+    """A new sequence length, which continues with the unread text. Validation keeps `data.seq_len`."""
 
 
 class DataConfig(Section):

@@ -20,8 +20,8 @@ combination exits with status 2 before any rank starts.
 | Argument | Chooses |
 |---|---|
 | `my.yaml` | A file of keys, such as a run's `config.yaml`. Its `defaults` name presets or other files |
-| `+experiment=NAME` | A whole run from `conf/experiment/`: `tiny`, or one of the [methods](methods.md) |
-| `model=NAME` | A shape from `conf/model/`. It overrides the experiment's |
+| `+experiment=NAME` | A whole run: one of the [experiments](presets.md#experiments), such as `tiny` |
+| `model=NAME` | One of the [model shapes](presets.md#models). It overrides the experiment's |
 | `optim=muon`, `optim=adamw` | The optimizer, or one that a [plugin](python.md) adds |
 | `schedule=wsd`, `cosine` or `constant` | The learning-rate schedule, likewise |
 | `--config-dir DIR` | Your own presets, such as `DIR/experiment/mine.yaml` |
@@ -74,7 +74,7 @@ def _rows(section: type[Section], prefix: str) -> Iterator[str]:
             default = "required" if field.is_required() else json.dumps(field.default, default=lambda _: "")
             options = [field.annotation, *get_args(field.annotation)]
             choices = [
-                f"`{c}`" for option in options if get_origin(option) is Literal for c in get_args(option)
+                f"`{c}`" for option in options if get_origin(option) is Literal for c in get_args(option) if c
             ]
             text = " ".join(field.description.split()).replace("|", "\\|")
             text += f" One of {', '.join(choices)}." if any(choice not in text for choice in choices) else ""

@@ -70,8 +70,8 @@ LENGTH_KEYS = keys_with(Role.LENGTH, TrainConfig)
 
 class ParallelConfig(Section):
     auto: Annotated[bool, Role.ONLY_TRAINING_READS] = False
-    """Each start takes `plan`'s [best layout](cluster.md#choosing-a-layout) for the ranks and device that it
-    got, and the next best if memory runs out. Keys that you set are kept."""
+    """Each start takes `plan`'s [best layout](parallelism.md#choosing-a-layout) for its ranks and
+    device, and the next best if memory runs out. Keys that you set are kept."""
     keep: Annotated[Texts, Role.ONLY_TRAINING_READS] = []
     """The keys that `auto` leaves alone, such as `parallel.tp`. Those that you set are added, so that a
     resumed run keeps them too; `[]` frees them again."""

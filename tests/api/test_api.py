@@ -86,10 +86,21 @@ def test_the_manuals_snippets_run(place):
     exec(session, {})
     write_plugin(place.folder / "mine.py", "\n".join(plugins))
     (place.folder / "text.lines").write_text(place.text.read_text())
-    keys = re.search(r"pretrain verify --nproc 2 \+experiment=tiny (.*?)\n```", page, re.DOTALL)[1]
-    keys = keys.replace("\\", "").split()
-    call("verify", "--nproc", 2, "+experiment=tiny", *keys)
-    place.train("a", *(key for key in keys if not key.startswith("parallel")), "data.train=text.lines")
+    keys = ("plugins=mine.py", "model.attention=[mean,gqa]", "model.layers=2", "data.train=text.lines")
+    place.train("a", *keys)
+    assert all(place.column("a", "perplexity"))
+
+
+@pytest.mark.slow
+def test_the_plugins_of_a_released_manual_work_unedited(place):
+    write_plugin(
+        place.folder / "mine.py", (Path(__file__).parents[1] / "samples/plugins/c038ff1.txt").read_text()
+    )
+    (place.folder / "text.lines").write_text(place.text.read_text())
+    keys = ["plugins=mine.py", "model.activation=cube", "model.feed_forward=scaled", "model.block=parallel"]
+    keys += ["optim=sign", "schedule=power", "options.power.exponent=3"]
+    call("verify", "--nproc", 2, "+experiment=tiny", "parallel.tp=2", *keys)
+    place.train("a", *keys, "data.train=text.lines")
     assert all(place.column("a", "perplexity"))
 
 
