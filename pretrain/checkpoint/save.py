@@ -186,6 +186,9 @@ class Saver:
             self._placed = {keys: write_manifest(draft, outline, shards, self._placed.get(keys)).tensors}
             self._check()
             publish(draft, target)
+
+        def tidy_up() -> None:
+            """Apart from `finish`, which cannot be retried once the draft has been renamed."""
             self._on_saved(outline.step)
             apply_retention(self.run_dir, self.config, outline.step, self._spikes())
 
@@ -193,6 +196,7 @@ class Saver:
             if self.group.broadcast_json(together(begin)):
                 reports = self.group.gather_json(together(write_own, everyone=True), to_all=False)
                 together(lambda: finish(reports))
+                together(tidy_up)
         except BaseException as failure:
             self.failure = failure
             if self.is_leader:

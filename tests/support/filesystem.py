@@ -45,6 +45,8 @@ def on_node(name, locks, folder):
                 raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
             if locks == "node":
                 descriptor = file if isinstance(file, int) else file.fileno()
+                if not os.fstat(descriptor).st_nlink:  # a nameless file, on which filelock tries locking
+                    return None
                 if mode & fcntl.LOCK_UN:
                     return os.close(shadows.pop(descriptor)) if descriptor in shadows else None
                 shadow = os.open(
