@@ -50,6 +50,12 @@ class Operation(NamedTuple):
     kept_rows: int = 0  # of an all-to-all: the input's rows that stay on this rank
 
 
+def _waiter(work: Any) -> Finish:
+    """torch gives no handle only to a rank outside the group."""
+    assert work is not None
+    return work.wait
+
+
 class Group:
     _named: "weakref.WeakValueDictionary[str, Group]" = weakref.WeakValueDictionary()
     _serial = itertools.count()
@@ -109,7 +115,7 @@ class Group:
     def all_reduce(self, tensor: Tensor, op: Literal["sum", "max"] = "sum") -> Pending:
         def start(inputs: list[Tensor], outputs: list[Tensor]) -> Finish:
             reduction = dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX
-            return dist.all_reduce(outputs[0], reduction, self._handle, async_op=True).wait
+            return _waiter(dist.all_reduce(outputs[0], reduction, self._handle, async_op=True))
 
         return self._collective(Operation("all_reduce", [tensor], [tensor], start))
 
@@ -117,7 +123,7 @@ class Group:
         """`source` is a rank in this group."""
 
         def start(inputs: list[Tensor], outputs: list[Tensor]) -> Finish:
-            return dist.broadcast(outputs[0], self.ranks[source], self._handle, async_op=True).wait
+            return _waiter(dist.broadcast(outputs[0], self.ranks[source], self._handle, async_op=True))
 
         return self._collective(Operation("broadcast", [tensor], [tensor], start))
 
@@ -126,7 +132,9 @@ class Group:
 
         def start(inputs: list[Tensor], outputs: list[Tensor]) -> Finish:
             if not self._is_gloo:
-                return _all_gather(outputs[0].view(-1), inputs[0].view(-1), self._handle, async_op=True).wait
+                return _waiter(
+                    _all_gather(outputs[0].view(-1), inputs[0].view(-1), self._handle, async_op=True)
+                )
             # gloo's own all-gather goes through a second copy of the whole.
             parts = outputs[0].view(self.size, -1)
             local = inputs[0].view(-1)
@@ -144,7 +152,7 @@ class Group:
             if not self._is_gloo:
                 local = outputs[0].view(-1)
                 parts = inputs[0].view(-1)
-                return _reduce_scatter(local, parts, group=self._handle, async_op=True).wait
+                return _waiter(_reduce_scatter(local, parts, group=self._handle, async_op=True))
             # gloo's own reduce-scatter is a whole all-reduce: twice the bytes.
             parts = inputs[0].view(self.size, -1)
             local = outputs[0].view(-1)
@@ -163,9 +171,9 @@ class Group:
 
     def all_to_all(self, received: Tensor, sent: Tensor, rows_from: list[int], rows_to: list[int]) -> Pending:
         def start(inputs: list[Tensor], outputs: list[Tensor]) -> Finish:
-            return dist.all_to_all_single(
-                outputs[0], inputs[0], rows_from, rows_to, self._handle, async_op=True
-            ).wait
+            return _waiter(
+                dist.all_to_all_single(outputs[0], inputs[0], rows_from, rows_to, self._handle, async_op=True)
+            )
 
         return self._collective(
             Operation("all_to_all", [sent], [received], start, kept_rows=rows_to[self.rank])
