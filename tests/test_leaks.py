@@ -93,6 +93,8 @@ def test_wandb_gets_no_secret(place):
         "slurm.srun_args=['--export=ALL,T=${oc.env:HF_TOKEN}']",
         "slurm.wrapper=['env','HF_TOKEN=${oc.env:MINE}']",
         "slurm.wrapper=['login','--api-key=${oc.env:MINE}']",
+        "slurm.wrapper=['env','PGPASSWORD=${oc.env:MINE}']",
+        "slurm.wrapper=['env','GH_PAT=${oc.env:MINE}']",
         "wandb.name=${oc.env:WANDB_API_KEY}",
         "slurm.setup=['export T=${oc.env:MINE,${oc.env:HF_TOKEN}}']",
     ],

@@ -86,7 +86,7 @@ def statistics_of(config: Config) -> dict[tuple[str, int], Statistic]:
 
 
 def _underflow(counts: list[float]) -> dict[str, float]:
-    """For each role in an fp8 product, the values that became 0 are followed by all that were cast."""
+    """For each role in an fp8 matmul, the values that became 0 are followed by all that were cast."""
     roles = zip(("inputs", "weights", "gradients"), counts[::2], counts[1::2], strict=True)
     return {role: lost / cast for role, lost, cast in roles if cast}
 

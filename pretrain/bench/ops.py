@@ -151,8 +151,8 @@ class _Ops:
         slots = torch.randperm(rows, device=self.device).view(self.tokens, -1)
         yield Op("permute", self._both_ways(kernels.permute, x, slots, rows))
         counts = torch.bincount(slots.flatten() % experts, minlength=experts)
-        products = self._both_ways(kernels.grouped_linear, y, self._weight(experts, width, model.dim), counts)
-        yield Op("grouped_linear", products, 6 * y.numel() * width)
+        matmuls = self._both_ways(kernels.grouped_linear, y, self._weight(experts, width, model.dim), counts)
+        yield Op("grouped_linear", matmuls, 6 * y.numel() * width)
         gates = self._values(*slots.shape, wide=True).requires_grad_()
         yield Op("combine", self._both_ways(kernels.combine, y, slots, gates))
 

@@ -13,7 +13,8 @@ from pretrain.errors import UserError
 
 _REFERENCE = re.compile(r"""(?<!\\)\$\{\s*oc\.env:\s*['"]?(\w+)['"]?\s*(?:,\s*([^{}]*?)\s*)?\}""")
 _CREDENTIAL_NAME = re.compile(
-    r"(^|[_-])(TOKEN|SECRET|PASS(WD|WORD)?|(API|ACCESS|PRIVATE)[_-]?KEY|KEY$|JWT|CREDENTIALS?|AUTH)([_-]|$)",
+    r"(^|[_-])(TOKEN|SECRET|PASS(WD|WORD)?|(API|ACCESS|PRIVATE)[_-]?KEY|KEY$|JWT|CREDENTIALS?|AUTH|PAT$)([_-]|$)"
+    r"|PASSW(OR)?D|PASSPHRASE|(?<=\w)(TOKEN|SECRET)$",
     re.IGNORECASE,
 )
 _ANY_REFERENCE = re.compile(r"(?<!\\)\$\{\s*oc\.env:")
@@ -75,4 +76,7 @@ def _refuse_credentials(key: str, value: Any) -> None:
 
 
 def _names_a_place(name: str, content: str) -> bool:
-    return name.upper().endswith(("_DIR", "_PATH", "_FILE", "_CACHE")) or content.startswith(("/", "~", "./"))
+    """A random key may start with a slash too."""
+    return name.upper().endswith(("_DIR", "_PATH", "_FILE", "_CACHE")) or (
+        content.startswith(("/", "~", "./")) and os.path.exists(os.path.expanduser(content))  # noqa: PTH110, PTH111
+    )

@@ -45,7 +45,7 @@ class EvalConfig(Section):
     tasks: Texts = []
     """lm-evaluation-harness tasks, by name or as the path of a task's YAML file. Needs the `tasks` extra."""
     num_fewshot: Count | None = None
-    """Solved examples before each question, but in tasks that fix theirs at 0. Default: each task's own."""
+    """Solved examples before each question, except in zero-shot tasks. Default: each task's own."""
     truncate_fewshot: bool = False
     """Cut the start off few-shot prompts that are longer than `data.seq_len`, instead of refusing them."""
     limit: Size | Annotated[float, Field(gt=0, lt=1)] | None = None

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
+from pretrain.config.migrations import with_data_version
 from pretrain.config.roles import Role
 from pretrain.config.section import Count, NonNegative, Positive, Section, Size, Text
 from pretrain.errors import suggest
@@ -16,11 +17,6 @@ HOW_TO_BRANCH = (
     "This run keeps the rules of the release that began it. For today's, branch from it: "
     "pretrain train --resume RUN run.dir=NEW data.version=2"
 )
-# A stored config spells out every key. These have been there since the first release.
-_ALWAYS_STORED = {
-    *("train", "validation", "holdout", "mix", "stages", "max_epochs", "unique_tokens", "text_field"),
-    *("encoding", "skip_bad_lines", "tokenizer", "token_dtype", "separator", "seq_len", "mask_documents"),
-}
 
 
 class Source(Section):
@@ -129,10 +125,7 @@ class DataConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _version_of_stored_config(cls, values: Any) -> Any:
-        """Releases before version 2 stored no version. `quoting` came with version 1."""
-        if isinstance(values, dict) and "version" not in values and values.keys() >= _ALWAYS_STORED:
-            return values | {"version": 1 if "quoting" in values else 0}
-        return values
+        return with_data_version(values)
 
     @property
     def has_old_rules(self) -> bool:

@@ -50,7 +50,7 @@ class SparseAttentionConfig(Section):
     """MoBA: keys in a block. Each query sees its own block and `top_k` earlier ones, in the layers that have
     no window. 0: dense attention."""
     top_k: Count = 3
-    """Earlier blocks that a query sees: those whose mean key has the largest product with it."""
+    """Earlier blocks that a query sees: those whose mean key has the largest dot product with it."""
     start: Annotated[Size, Role.NO_LOGIT] = 1
     """The first step with sparse attention."""
     until: Annotated[Size | None, Role.NO_LOGIT] = None

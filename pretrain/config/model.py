@@ -199,7 +199,7 @@ class ModelConfig(Section):
     mlp_bias: bool = False
     """Add biases to the dense feed-forward layers' projections."""
     attention_scale: Positive | None = None
-    """Multiplies the product of a query and a key. Default: 1 / √`head_dim`."""
+    """Multiplies the dot product of a query and a key. Default: 1 / √`head_dim`."""
     attention_softcap: Positive | None = None
     """Caps attention's logits after the scale, as `logit_softcap` does the output's."""
     attention_sinks: bool = False

@@ -38,7 +38,7 @@ class TransferConfig(Section):
     """The length of the run on which it was tuned. The rate is multiplied by
     (this / the run's tokens)^`horizon_exponent`."""
     horizon_exponent: Exponent = 0.3
-    """Marin fitted 0.3, with no term for the width."""
+    """The exponent of that correction. The default is the one that the Marin project fitted."""
 
 
 class OptimConfig(Section):

@@ -40,8 +40,9 @@ train:
   steps: 5000
 ```
 
-YAML files are UTF-8, or UTF-16 with a byte-order mark, and take dotted keys. A name stays as it is typed,
-`0100` is 100, and an environment variable is `${oc.env:NAME}`. Aliases may repeat 10,000 values.
+YAML files are UTF-8, or UTF-16 with a byte-order mark, and take dotted keys. A key that takes text keeps
+it as typed, and integers are decimal, so `0100` is 100. An environment variable is `${oc.env:NAME}`. YAML
+aliases may expand to at most 10,000 values.
 
 Keys marked ◦ leave the result alone, and may change when a run resumes ([runs.md](runs.md)). A command-line
 value may nest 20 deep, and a sweep may have 10,000 jobs.
@@ -74,7 +75,11 @@ def _rows(section: type[Section], prefix: str) -> Iterator[str]:
             default = "required" if field.is_required() else json.dumps(field.default, default=lambda _: "")
             options = [field.annotation, *get_args(field.annotation)]
             choices = [
-                f"`{c}`" for option in options if get_origin(option) is Literal for c in get_args(option) if c
+                f"`{c}`"
+                for option in options
+                if get_origin(option) is Literal
+                for c in get_args(option)
+                if c is not False
             ]
             text = " ".join(field.description.split()).replace("|", "\\|")
             text += f" One of {', '.join(choices)}." if any(choice not in text for choice in choices) else ""

@@ -15,7 +15,7 @@ class RunConfig(Section):
     """The run directory, on a file system that all ranks share. If it holds a checkpoint, the run resumes."""
     allow_change: Texts = []
     """Keys, or groups such as `optim`, that may differ from the run so far. Name `data.train` or `data.mix`
-    to accept changed data files. Never remembered."""
+    to accept changed data files. Not saved."""
 
     @field_validator("dir")
     @classmethod
@@ -43,7 +43,7 @@ class GuardConfig(Section):
     """The run counts as diverged when it would return to one checkpoint more often than this."""
     replay: bool = False
     """Compute a step again if its loss or gradient norm spikes or is not finite. Another answer is
-    [traced to its rank](runs.md#bad-hardware), and the job goes on without that host."""
+    [traced to its rank](runs.md#bad-hardware), and the job continues without that host."""
     timeout: Positive = 600.0
     """Seconds without progress before a rank counts as frozen, and the job ends."""
     start_timeout: Positive | None = None

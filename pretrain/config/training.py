@@ -49,7 +49,7 @@ class TrainConfig(Section):
     """Weight of the logits' squared log-sum-exp. PaLM used 1e-4."""
     stop_at: Annotated[Count | None, Role.FREE | Role.ONLY_TRAINING_READS] = None
     """Save and stop after this step, with the schedule unchanged. 0 saves the initial state.
-    Never remembered."""
+    Not saved."""
     objective: ObjectiveConfig = ObjectiveConfig()
 
     @property
@@ -98,7 +98,7 @@ class ParallelConfig(Section):
     interleave: Size = 1
     """Pipeline stages on each rank. Above 1, the schedule is interleaved. `zbv` always has two."""
     ep: Size = 1
-    """Expert parallelism: data ranks that split the experts. Must divide both."""
+    """Expert parallelism: data ranks that split the experts. Must divide their count and the experts'."""
     shard: Literal["optimizer", "parameters"] = "optimizer"
     """What the data ranks split: master weights and optimizer state, or the weights and gradients as well."""
     shard_size: Size | None = None

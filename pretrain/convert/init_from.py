@@ -11,7 +11,7 @@ import yaml
 
 from pretrain.arch.method import methods_in, methods_of
 from pretrain.arch.model import model_specs
-from pretrain.arch.specs import Shape
+from pretrain.arch.specs import Shape, state_name
 from pretrain.arch.traits import MULTIPLIERS, differing_traits, traits, value_of
 from pretrain.checkpoint.catalog import candidates, first_valid, is_ours, list_checkpoints
 from pretrain.checkpoint.manifest import read_manifest
@@ -250,7 +250,7 @@ class _Upcycled(Reader):
         self.dense.fill(name.replace(".moe.experts.", ".mlp."), slices)
 
 
-def load_weights(source: str, pieces: Sequence["Piece"], world: "World") -> None:
+def load_weights(source: str, model: ModelConfig, pieces: Sequence["Piece"], world: "World") -> None:
     """Fill the weights. Routers and shared experts that the source lacks keep their initial values."""
     from pretrain.checkpoint.load import agreed_paths, fill_pieces
 
@@ -261,12 +261,12 @@ def load_weights(source: str, pieces: Sequence["Piece"], world: "World") -> None
 
     def fill(reader: Reader) -> None:
         reader = Grown(reader, [(piece.name, piece.box) for piece in pieces])
-        if not reader.config.model.moe.experts:
-            experts = [piece.box.stop[0] for piece in pieces if ".moe.experts." in piece.name]
-            reader = _Upcycled(reader, max(experts, default=0))
-        new = {piece.name for piece in pieces if ".moe." in piece.name} - set(reader.shapes)
+        if model.moe.experts and not reader.config.model.moe.experts:
+            reader = _Upcycled(reader, model.moe.experts)
+        sparse = {state_name(name): spec for name, spec in model_specs(model).items() if spec.layer == "moe"}
+        new = sparse.keys() - reader.shapes.keys()
         for piece in pieces:
-            if piece.name in new and piece.name.endswith("shared.down"):
+            if piece.name in new and sparse[piece.name].writes_the_stream:  # a shared expert's output
                 piece.data.detach().zero_()  # so that the model starts as the dense one
         fill_pieces(reader, [piece for piece in pieces if piece.name not in new])
 

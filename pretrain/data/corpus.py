@@ -174,7 +174,7 @@ def _describe_packing(name: str, stream: Stream, seq_len: int) -> None:
     log.info("The conversations of %s are packed whole, and fill %.0f%% of their rows.", name, 100 * filled)
     if packing.cut:
         log.warning(
-            "%s of the %s conversations of %s are longer than data.seq_len=%d, and go on in further rows, "
+            "%s of the %s conversations of %s are longer than data.seq_len=%d, and continue in further rows, "
             "without their start. data.seq_len=%d would hold all.",
             f"{packing.cut:,}",
             f"{packing.documents:,}",

@@ -1,11 +1,15 @@
-"""What the first release left unsaid in its runs and caches: how each file was read."""
+"""How earlier releases read each file, which their runs and caches do not record."""
 
 import filecmp
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pretrain.config.data import HOW_TO_BRANCH
+from pretrain.console import log
 from pretrain.data.cache import Cache, digest
+from pretrain.data.prepare.records import Contents
 from pretrain.data.readers import ARTICLES, CSV, PLAIN, Documents, ReadOptions, format_of
 from pretrain.data.sources.paths import DataFile
 from pretrain.data.tokens.stream import Stream
@@ -62,3 +66,13 @@ def missing_notes(files: list[DataFile], options: ReadOptions, key: str, cache: 
         return cache.remember(f"notes/{key}.json", read) if readers else []
     except UserError:  # a cache that cannot be written still serves
         return []
+
+
+def warn_of_structure_read_as_text(file: DataFile, options: ReadOptions, cache: Cache) -> None:
+    """Under the old rules, a conversation or a list of ids that arrives as a string is tokenized as prose."""
+    if not file.path or Contents(options, cache).of(file) != "text":
+        return
+    content = Contents(replace(options, has_old_rules=False), cache).of(file)
+    if content != "text":
+        what = "conversations" if content == "chat" else "token ids"
+        log.warning("%s holds %s in strings, which are read as prose. %s", file.name, what, HOW_TO_BRANCH)

@@ -72,7 +72,7 @@ class CheckRunner:
     def report(
         self, problem: str, advice: str = EXCLUDE, rank: int | None = None, may_be_anothers: bool = False
     ) -> None:
-        """This rank, from within `ask`. The leader may blame any, at any time."""
+        """This rank, from within `run_on_all_ranks`. The leader may report any, at any time."""
         self.problems.append(Problem(self.rank if rank is None else rank, problem, advice, may_be_anothers))
 
     def run_on_all_ranks(self, look: Callable[[], Values | None], advice: str = EXCLUDE) -> dict[int, Values]:
@@ -99,7 +99,7 @@ class CheckRunner:
         return self.values
 
     def _collect(self, keys: list[str], deadline: float) -> bool:
-        """Whether all ranks can go on."""
+        """Whether all ranks can continue."""
         while not self._store.check(keys) and time.monotonic() < deadline:
             time.sleep(0.01)
         silent = []

@@ -15,7 +15,7 @@ from pretrain.doctor.runner import EXCLUDE, CheckRunner, Values
 from pretrain.kernels.peak import device_name, measured_flops, synchronize
 
 # A rank is slow below this share of the median. CPUs are shared, and so vary more.
-SLOW_PRODUCTS = {"cuda": 0.8, "cpu": 0.4}
+SLOW_MATMULS = {"cuda": 0.8, "cpu": 0.4}
 SLOW_LINK = {"cuda": 0.5, "cpu": 0.1}
 OF_DATA_SHEET = 0.4
 ELEMENTS = {"cuda": 2**26, "cpu": 2**19}  # of float32, in a message
@@ -42,7 +42,7 @@ def matrix_speed(runner: CheckRunner) -> None:
         return {"TFLOP/s": flops / 1e12}
 
     runner.run_on_all_ranks(look)
-    _blame_slow_ones(runner, "TFLOP/s", SLOW_PRODUCTS)
+    _report_slow_ones(runner, "TFLOP/s", SLOW_MATMULS)
 
 
 def collectives(runner: CheckRunner) -> None:
@@ -63,7 +63,7 @@ def collectives(runner: CheckRunner) -> None:
             return
     runner.run_on_all_ranks(links.world.leave)
     for way in (WITHIN, ACROSS):
-        _blame_slow_ones(runner, way, SLOW_LINK)
+        _report_slow_ones(runner, way, SLOW_LINK)
 
 
 class _Links:
@@ -125,7 +125,7 @@ class _Links:
         return self.sent.nbytes / min(seconds) / 1e9
 
 
-def _blame_slow_ones(runner: CheckRunner, key: str, shares: dict[str, float]) -> None:
+def _report_slow_ones(runner: CheckRunner, key: str, shares: dict[str, float]) -> None:
     by_rank = {rank: values[key] for rank, values in runner.values.items() if key in values}
     share = shares[runner.device.type if runner.device else "cpu"]
     usual = statistics.median_high(by_rank.values()) if by_rank else 0

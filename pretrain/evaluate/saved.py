@@ -65,6 +65,6 @@ def loaded_engine(config: Config, world: "World") -> "Engine":
     engine = Engine(config, world)
     if config.model.moe.experts:
         engine.initialize()  # routers, if the source is dense
-    load_weights(str(config.model.init_from), engine.pieces(), world)
+    load_weights(str(config.model.init_from), config.model, engine.pieces(), world)
     engine.copy_master_to_params()
     return engine

@@ -67,7 +67,7 @@ def _offered(device: torch.device) -> dict[str, list[Kernel]]:
                 kernels.setdefault(name, []).append(kernel)
         except (ImportError, OSError) as error:
             log.warning(
-                "The %s kernels are not available: %s. Training goes on in plain torch, to the same result "
+                "The %s kernels are not available: %s. Training continues in plain torch, to the same result "
                 "but slower, without their matmuls, attention, and fused norms, loss and updates.",
                 backend,
                 error,

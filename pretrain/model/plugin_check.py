@@ -13,11 +13,13 @@ from torch import Tensor, nn
 
 from pretrain.arch.block import BlockSpec
 from pretrain.arch.model import model_specs, unit_specs
+from pretrain.arch.specs import SPLIT_BY
 from pretrain.config import Config
 from pretrain.errors import UserError
 from pretrain.model.cache import KeyValueCache, Recurrence
 from pretrain.model.inputs import Extras, Inputs
 from pretrain.model.parts import Parts
+from pretrain.model.projection import Projection
 from pretrain.model.whole import plain_inputs
 from pretrain.parallel.axes import Axes
 from pretrain.registry import choices_of
@@ -136,15 +138,36 @@ class _Probe:
     def check_graph(self) -> None:
         x = self.x[0].clone().requires_grad_()  # one row, as the smallest micro-batch has
         known = {id(x), *map(id, self.weights.values())}
+        unprojected = self._split_outside_projections()
         with torch.enable_grad():
             output = self.block(x, self._inputs(self.tokens[:1]))
         for node in _autograd_nodes(output):
             leaf = getattr(node, "variable", None)
             if leaf is not None and id(leaf) not in known:
                 self._refuse_undescribed(f"a parameter of shape {list(leaf.shape)}")
+            if id(leaf) in unprojected:
+                raise UserError(
+                    f"With {self.choices}, {unprojected[id(leaf)]} is split by parallel.tp, and needs "
+                    "collectives. Multiply with parts.linear(NAME), or use parallel.tp=1."
+                )
             function = getattr(node, "_forward_cls", None)
             if function and not function.__module__.startswith(("pretrain.", "torch.")):
                 self._check_compiled_function(function)
+
+    def _split_outside_projections(self) -> dict[int, str]:
+        """Names, by the weight's `id`. Only a `Projection` has tensor parallelism's collectives."""
+        if self.run_config.parallel.tp == 1:
+            return {}
+        projected = {
+            name for module in self.block.modules() if isinstance(module, Projection) for name in module.names
+        }
+        return {
+            id(weight): name
+            for name, weight in self.weights.items()
+            if self.specs[name].kind == "matrix"
+            and name not in projected
+            and any(SPLIT_BY.get(axis) == "tp" for axis in self.specs[name].axes)
+        }
 
     def check_repeats(self) -> None:
         buffers = {name: buffer.clone() for name, buffer in self.block.named_buffers()}
@@ -158,7 +181,7 @@ class _Probe:
         if self._differs(output, self._run(self.block, self.x, self.tokens)):
             raise UserError(
                 f"With {self.choices}, a block gives another output each time it runs, as with nn.Dropout. "
-                "That would go on in evaluation, and differ after a resume. Remove it, and use model.dropout."
+                "That would also run in evaluation, and differ after a resume. Use model.dropout instead."
             )
         if self._differs(output, self._run(self._build(), self.x, self.tokens)):
             self._refuse_undescribed("random values")

@@ -45,7 +45,7 @@ class TensorParallel:
     def column_linear(
         self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] = (), linear: Linear = DENSE
     ) -> Tensor:
-        """Linear layers whose outputs are split over the ranks, as one product. They come side by side."""
+        """Linear layers whose outputs are split over the ranks, as one matmul. They come side by side."""
         if self.splits_tokens:
             return project(_GatherLinear(linear, *self._route), x, weights, biases)
         return kernels.joined_linear(x, weights, biases, linear)

@@ -47,7 +47,7 @@ def _saved(kind: UnitKind, sizes: RankSizes, recompute: str) -> float:
 
 
 def _saved_in_fp8(kind: UnitKind, sizes: RankSizes, layer: LayerSpec) -> float:
-    """An fp8 product keeps a byte of each input in place of two. Attention still keeps its own output."""
+    """An fp8 matmul keeps a byte of each input in place of two. Attention still keeps its own output."""
     change = 0.0
     for spec in {
         matrix.joined or matrix.name: matrix for matrix in kind.in_fp8 if matrix.layer == layer.name

@@ -41,20 +41,20 @@ def in_flight(
 
 @functools.lru_cache(maxsize=4096)
 def deferred_bytes(kind: UnitKind, sizes: RankSizes) -> float:
-    """For each token, every product's input and its output's gradient. Gathered tokens stay gathered."""
+    """For each token, every matmul's input and its output's gradient. Gathered tokens stay gathered."""
     if not isinstance(kind.spec, BlockSpec):
         return 0  # the head makes its gradient in forward
     in_fp8 = {spec.name.split(".", 2)[2] for spec in kind.in_fp8}
     total = 0.0
     for layer in kind.spec.layers:
-        products = set()
+        matmuls = set()
         for spec in (spec for spec in layer.tensors() if spec.kind == "matrix"):
             outputs, inputs = (
                 size / (sizes.tp if SPLIT_BY.get(axis) == "tp" else 1)
                 for size, axis in zip(spec.shape[-2:], spec.axes[-2:], strict=True)
             )
-            elements = outputs + inputs * (spec.joined not in products)
-            products.add(spec.joined or spec.name)
+            elements = outputs + inputs * (spec.joined not in matmuls)
+            matmuls.add(spec.joined or spec.name)
             copies = layer.model.moe.top_k if "expert" in spec.axes else 1
             total += copies * elements * (1 if f"{layer.name}.{spec.name}" in in_fp8 else sizes.itemsize)
     return total

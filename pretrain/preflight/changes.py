@@ -169,6 +169,11 @@ def resume_warnings(old: Config, new: Config, progress: Progress) -> Iterator[st
         yield (
             "From here on val_loss covers other tokens, so it cannot be compared with the earlier one:\n  "
             + "\n  ".join(describe(changed))
+            + (
+                "\nThe steps so far may have trained on what is now held out."
+                if new.data.holdout and not new.data.validation
+                else ""
+            )
             + "\nFor the same tokens in every run, give data.validation and keep eval.tokens."
         )
     before = progress.total_steps(old)

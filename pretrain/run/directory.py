@@ -195,7 +195,7 @@ class RunDirectory:
         if self.is_lost():
             raise DirectoryLost(
                 f"{self.path} was moved, removed or taken by another job, or its lock file was, so this job "
-                "ends and writes nothing more there. To go on from its last checkpoint, give --resume the "
+                "ends and writes nothing more there. To resume from its last checkpoint, give --resume the "
                 "directory's present path."
             )
 

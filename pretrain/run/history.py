@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from pretrain.checkpoint.manifest import Manifest
 from pretrain.config import Config
 from pretrain.config.changes import changes, covers, describe
-from pretrain.data.length import flops_per_token, tokens_through, total_steps
-from pretrain.run.epochs import Place, Shuffle, remap_cursors, shuffles_of
+from pretrain.data.length import tokens_through, total_steps
+from pretrain.run.epochs import Place, Shuffle, remap_cursors
+from pretrain.run.migrations import progress_in, unrecorded_shuffles
 
 if TYPE_CHECKING:
     from pretrain.data.corpus import Corpus
@@ -31,11 +32,8 @@ class Progress:
 
     @staticmethod
     def of(manifest: Manifest) -> "Progress":
-        saved = {
-            key.name: manifest.progress[key.name] for key in fields(Progress) if key.name in manifest.progress
-        }
-        if saved.get("tokens") and "flops" not in saved:  # the first release did not count them
-            saved["flops"] = saved["tokens"] * flops_per_token(manifest.config)(manifest.config.data.seq_len)
+        stored = progress_in(manifest)
+        saved = {key.name: stored[key.name] for key in fields(Progress) if key.name in stored}
         return replace(Progress(**saved), step=manifest.step)
 
     def total_steps(self, config: Config) -> int:
@@ -110,13 +108,7 @@ class History:
     def place_after(self, progress: Progress, config: Config, corpus: "Corpus") -> Place:
         """Where the next step reads, if it takes this config and this data."""
         segment = self.segment_at(progress.step + 1)
-        shuffles = segment.shuffles
-        if not shuffles:  # a record of the first release, which tells only whether the files are others
-            known = set(segment.files.values())
-            shuffles = shuffles_of(segment.settings, corpus)
-            for name, stream in corpus.training.items():
-                if known and not any(file.content_hash in known for file in stream.files):
-                    shuffles[name]["content"] = "other"
+        shuffles = segment.shuffles or unrecorded_shuffles(segment.settings, segment.files, corpus)
         return remap_cursors(Place(self.cursors_after(progress), shuffles), segment.files, config, corpus)
 
     def follow(

@@ -82,5 +82,5 @@ def recorded_source(history: History) -> str:
             return str(path)
     raise UserError(
         f"This run began from the checkpoint {source}, which is gone or has been replaced, and it has none "
-        "of its own to go on from. Put it back, or begin a new run in another run.dir."
+        "of its own to resume from. Put it back, or begin a new run in another run.dir."
     )

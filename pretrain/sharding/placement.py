@@ -1,10 +1,10 @@
-"""Which experts lie on which rank. Of E experts on n ranks, rank r holds seats r·E/n up to (r + 1)·E/n."""
+"""Which experts lie on which rank. Of E experts on n ranks, rank r holds the r-th E/n in physical order."""
 
 from collections.abc import Sequence
 
 
 def place_experts(loads: Sequence[float], ranks: int) -> list[int]:
-    """Each seat's expert. As in EPLB, the heaviest go first, each to the lightest rank with room."""
+    """The logical expert at each physical place. As in EPLB, the heaviest go to the lightest rank."""
     held: list[list[int]] = [[] for _ in range(ranks)]
     totals = [0.0] * ranks
     room = len(loads) // ranks

@@ -279,12 +279,13 @@ class Run:
             source = from_leader(self.world, lambda: recorded_source(history))
         if from_leader(self.world, lambda: is_ours(Path(source).expanduser())):
             path, _ = self._begin_from(
-                source, lambda path: load_weights(str(path), self.engine.pieces(), self.world)
+                source,
+                lambda path: load_weights(str(path), self.config.model, self.engine.pieces(), self.world),
             )
             history.source = history.source or str(path)
             history.source_checksum = from_leader(self.world, lambda: read_manifest(path).checksum)
         else:
-            load_weights(source, self.engine.pieces(), self.world)
+            load_weights(source, self.config.model, self.engine.pieces(), self.world)
 
     def _begin_from(self, source: str, load: Callable[[Path], T]) -> tuple[Path, T]:
         """Load a checkpoint, or another run's newest valid one. That run will no longer delete it."""

@@ -1,9 +1,14 @@
 """The core knows no method: it trains with any one of them taken away, and with all of them."""
 
 import math
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+import pretrain
 from pretrain.comm.world import World
 from pretrain.engine.engine import Engine
 from pretrain.optim.optimizer import Optimizer
@@ -47,3 +52,18 @@ def test_a_method_trains_alike_without_all_the_others(monkeypatch, name):
     expected = losses(keys)
     monkeypatch.setattr(METHODS, "_choices", {name: METHODS[name]} if name else {})
     assert losses(keys) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kept", [0, 1])
+def test_the_package_trains_with_half_of_the_methods_files_deleted(tmp_path, place, kept):
+    shutil.copytree(Path(pretrain.__file__).parent, tmp_path / "copy/pretrain")
+    folder = tmp_path / "copy/pretrain/methods"
+    methods = sorted(path for path in folder.iterdir() if not path.name.startswith("_"))
+    for path in methods[1 - kept :: 2]:
+        shutil.move(path, tmp_path)
+    keys = {key: value for path in methods[kept::2][:1] for key, value in KEYS[path.stem].items()}
+    words = place.words("a", "train.steps=2", *(f"{key}={value}" for key, value in keys.items()))
+    script = "import pretrain.cli.main as cli; assert 'copy' in cli.__file__; cli.main()"
+    subprocess.run([sys.executable, "-c", script, *words], cwd=tmp_path / "copy", check=True)
+    assert len(place.column("a", "loss")) == 2

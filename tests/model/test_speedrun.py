@@ -72,7 +72,7 @@ def test_the_momentum_rises_holds_and_falls_with_the_rate():
 def test_a_larger_vocabulary_gets_rows_in_every_table(tmp_path):
     path = saved(tmp_path, small_config(**PARTS))
     engine, _ = plain.started(small_config(**PARTS | {"model.vocab_size": 303}))
-    load_weights(str(path), engine.pieces(), engine.world)
+    load_weights(str(path), engine.config.model, engine.pieces(), engine.world)
     table = plain.tensors(engine)["layers.1.attention.value_embedding"]
     torch.testing.assert_close(table[301:], table[:301].mean(0).expand(2, -1))
 

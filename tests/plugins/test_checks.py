@@ -116,6 +116,21 @@ def test_a_layer_that_needs_whole_sequences_gets_them_or_is_refused(forward, cha
     assert check_plugin_layers(config.replace(advice), CPU, torch.float64).mixes_positions
 
 
+def test_a_split_matrix_is_multiplied_only_with_its_collectives():
+    def forward(layer, y, inputs):
+        return y @ layer.up.T @ layer.up
+
+    def build(layer, parts):
+        layer.up = parts["up"]
+        layer.gate_up = nn.Identity()
+        layer.activation = layer.down = nn.Identity()
+
+    config = with_feed_forward(forward, build)
+    check_plugin_layers(config, CPU, torch.float64)
+    with pytest.raises(UserError, match=r"mlp\.up is split by parallel\.tp"):
+        check_plugin_layers(config.replace({"parallel.tp": 2}), CPU, torch.float64)
+
+
 def test_a_mixer_must_honour_document_masks():
     def previous_token(layer, y, inputs):
         starts = 0 if inputs.document_starts is None else inputs.document_starts

@@ -10,7 +10,7 @@ import numpy as np
 
 from pretrain.data.prepare.embedded import parsed, structure_in
 from pretrain.data.prepare.pieces import IdPiece
-from pretrain.data.readers.fields import LOSS_MASKS, MASKS, side_field, side_names
+from pretrain.data.readers.fields import LOSS_MASKS, MASKS, is_unknown_mask, side_field, side_names
 from pretrain.data.readers.opening import BadRecord
 
 IGNORE_INDEX = -100  # in `labels`, as in transformers
@@ -88,7 +88,20 @@ class IdReader:
                     raise BadRecord(f"{name} has values other than 0 and 1; round them, {_IGNORE_MASKS}")
                 flags.append(mask != 0)
 
+        for name in filter(is_unknown_mask, masks):
+            values = masks[name]
+            if (
+                isinstance(values, list | np.ndarray)
+                and len(values) == len(ids)
+                and len(np.unique(values)) > 1
+            ):
+                raise BadRecord(
+                    f"{name} may be a loss mask; if 1 marks the tokens that count, rename it to loss_mask, "
+                    + _IGNORE_MASKS
+                )
+
         labels = side_field(masks, "labels")
+        labels = side_field(masks, "label") if labels is None else labels
         if isinstance(labels, str) and structure_in(labels, "ids"):
             labels = parsed(labels, "labels")
         if isinstance(labels, bytes) and self.dtype:

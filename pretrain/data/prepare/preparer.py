@@ -12,7 +12,7 @@ from pretrain.console import log, progress_bar
 from pretrain.data.cache import Busy, Cache, digest, stamp
 from pretrain.data.chat.encoding import Chat
 from pretrain.data.chat.migrations import ChatV1
-from pretrain.data.migrations import former_tokens, missing_notes
+from pretrain.data.migrations import former_tokens, missing_notes, warn_of_structure_read_as_text
 from pretrain.data.prepare.id_records import IdReader
 from pretrain.data.prepare.pieces import IdPiece, TextPiece, cut_into_pieces
 from pretrain.data.prepare.records import Content, Contents, Records
@@ -123,6 +123,8 @@ class Preparer:
                         job.result = self._open_shard(
                             job, source.options, recipes[content], wait, small, advance
                         )
+        if self.data.has_old_rules and jobs:
+            warn_of_structure_read_as_text(jobs[0].files[0], source.options, self.cache)
         if self.data.mask_documents:
             in_place = [job.result for job in jobs if job.result and job.files[0].holds_tokens]
             check_document_ends(in_place, source.key, source.options.has_old_rules)

@@ -192,22 +192,22 @@ class CorpusShard:
 
     def _encode(self, batch: list[Any]) -> Arrays:
         """The ids, with each document's start and end tokens. Positions count from the batch's start."""
-        start = self.tokenizer.bos_id
-        separator = self.tokenizer.eos_id
+        bos_id = self.tokenizer.bos_id
+        eos_id = self.tokenizer.eos_id
         encoded = self.tokenizer.encode_batch([piece.text for piece in batch])
         tokens = np.empty(sum(map(len, encoded)) + 2 * len(batch), self.record.dtype)
         size = 0
         ends = []
         edges = []
         for piece, ids in zip(batch, encoded, strict=True):
-            if piece.opens and start is not None:
-                tokens[size] = start
+            if piece.opens and bos_id is not None:
+                tokens[size] = bos_id
                 size += 1
             ids = ids[piece.context :]
             tokens[size : size + len(ids)] = ids
             size += len(ids)
             if piece.closes:
-                tokens[size] = separator
+                tokens[size] = eos_id
                 size += 1
                 ends.append(size)
             edges.append(size)

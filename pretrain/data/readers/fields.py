@@ -13,8 +13,14 @@ LOSS_MASKS = (
     "assistant_mask",
     "label_mask",
     "labels_mask",
+    "loss_masks",
+    "loss_weights",
+    "assistant_tokens_mask",
+    "response_mask",
+    "target_mask",
 )
-MASKS = ("attention_mask", "labels", *LOSS_MASKS)
+MASKS = ("attention_mask", "labels", "label", *LOSS_MASKS)
+_NO_LOSS_MASKS = ("special_tokens_mask", "global_attention_mask")
 _BESIDE_MESSAGES = (
     "tools",
     "functions",
@@ -28,7 +34,12 @@ _BESIDE_MESSAGES = (
 
 def side_names(names: Collection[str], wanted: tuple[str, ...] = (*MASKS, *_BESIDE_MESSAGES)) -> list[str]:
     """Of a table's columns, those that bear on a record's ids or conversation."""
-    return [name for name in names if _folded(name) in wanted]
+    return [name for name in names if _folded(name) in wanted or is_unknown_mask(name)]
+
+
+def is_unknown_mask(name: str) -> bool:
+    folded = _folded(name)
+    return folded.endswith(("mask", "masks")) and folded not in (*MASKS, *_NO_LOSS_MASKS)
 
 
 def _folded(name: str) -> str:

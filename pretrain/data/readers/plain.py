@@ -1,5 +1,6 @@
 """Plain text: a whole file, the parts between markers, or wikiextractor's articles."""
 
+import bisect
 import re
 from collections.abc import Iterator
 
@@ -10,6 +11,9 @@ from pretrain.errors import UserError
 ARTICLE = "<doc id="
 _BLOCK = 2**18
 _END_TOKEN = re.compile(r"<(\|end_?of_?text\||/s|eos)>", re.IGNORECASE)
+_STRUCK_OUT = re.compile(r"[^\n>]<s>[^\n<]*</s>.?$")  # HTML, in the middle of a line
+_CODE_FENCE = re.compile(r"^```", re.MULTILINE)
+_LONGEST_CODE_BLOCK = 500  # characters
 _MANY_MENTIONS = 8  # in one block
 
 
@@ -29,9 +33,17 @@ def document_marker(text: str) -> str | None:
 
 
 def _unquoted_end_tokens(text: str) -> Iterator[re.Match[str]]:
+    """One in a short Markdown code block is quoted too. A long "block" lies between two stray fences."""
+    fences = [] if "```" not in text else [fence.start() for fence in _CODE_FENCE.finditer(text)]
     for match in _END_TOKEN.finditer(text):
+        after = bisect.bisect(fences, match.start())
+        if match[0] == "</s>" and _STRUCK_OUT.search(text, max(0, match.start() - 80), match.end() + 1):
+            continue
         around = text[max(0, match.start() - 1) : match.start()] + text[match.end() : match.end() + 1]
-        if around not in ('""', "''") and "`" not in around:
+        is_fenced = (
+            after % 2 and after < len(fences) and fences[after] - fences[after - 1] < _LONGEST_CODE_BLOCK
+        )
+        if around not in ('""', "''") and "`" not in around and not is_fenced:
             yield match
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pretrain.data.readers.json_records import text_of_json
-from pretrain.data.readers.names import ABOUT_THE_DATA, split_of
+from pretrain.data.readers.names import ABOUT_THE_DATA, Splits
 from pretrain.data.readers.opening import (
     COMPRESSED,
     DAMAGE,
@@ -123,7 +123,7 @@ def _reason_to_leave_out(key: str, split: str | None) -> str | None:
     if ABOUT_THE_DATA.fullmatch(names[-1]):
         return _Doubts.ABOUT
     unwanted = {"train": ("validation", "test"), "validation": ("train",), None: ()}[split]
-    return _Doubts.HELD if split_of(names) in unwanted else None
+    return _Doubts.HELD if Splits().of(names) in unwanted else None
 
 
 def _members(archive: Any, doubts: _Doubts) -> Iterator[tuple[str, str, tarfile.TarInfo]]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from pretrain.errors import UserError
 
 _COMPARED = 2**16  # bytes
 _COMPARED_TEXT = 2**12  # characters; more than the notice that many documents open with
+_BLOCK = 4096  # bytes
 _MANY_FILES = 256  # beyond this, a small file is a document, and repeated documents are not looked for
 _OPENED_PER_FORMAT = 64
 
@@ -30,9 +32,53 @@ def without_copies(paths: list[Path], selection: Selection) -> list[Path]:
     if pair := same_text_in_two_formats(paths, paths, selection.options):
         selection.refuse(
             f"{pair[1]} starts with the same text as {pair[0]}, so it seems to be a copy in another format",
-            f"Give a glob of one format, such as {pair[0].with_name('*' + pair[0].suffix)}.",
+            f"Give a glob of one format, such as {_glob_like(pair[0], paths)}.",
+        )
+    if pair := start_of_another([path for path in paths if sizes[path] >= smallest]):
+        selection.refuse(
+            f"{pair[1]} begins with all of {pair[0]}, so it seems to join files that are read too",
+            "Give either the parts or the whole, as a glob or a list.",
         )
     return paths
+
+
+def _stem(path: Path) -> str:
+    """a.jsonl and a.jsonl.gz in one folder are compared by more than their start."""
+    return COMPRESSED.sub("", str(path))
+
+
+def _suffixes(path: Path) -> str:
+    """The format's, and the compression's."""
+    inner = COMPRESSED.sub("", path.name)
+    return Path(inner).suffix + path.name.removeprefix(inner)
+
+
+def _glob_like(path: Path, paths: Sequence[Path]) -> Path:
+    """It takes this format from all the folders."""
+    folders = {other.parent for other in paths if _suffixes(other) == _suffixes(path)}
+    base = Path(os.path.commonpath(list(folders)))
+    return base / f"{'**/' if len(folders) > 1 else ''}*{_suffixes(path)}"
+
+
+def start_of_another(paths: Sequence[Path]) -> tuple[Path, Path] | None:
+    """A file, and a longer one that has its first and its last block in the same places, as `cat` gives."""
+    by_start = defaultdict(list)
+    for path in paths:
+        if stamp(path)[1] >= _BLOCK and format_of(path.name):
+            by_start[hash(_block(path, 0))].append(path)
+    for group in by_start.values():
+        *shorter, longest = sorted(group, key=lambda path: stamp(path)[1])
+        for path in shorter:
+            last = stamp(path)[1] - _BLOCK
+            if stamp(path)[1] < stamp(longest)[1] and _block(path, last) == _block(longest, last):
+                return path, longest
+    return None
+
+
+def _block(path: Path, position: int) -> bytes:
+    with reading(path), path.open("rb", buffering=0) as file:
+        file.seek(position)
+        return file.read(_BLOCK)
 
 
 def identical_files(paths: Sequence[Path], cache: Cache) -> list[list[Path]]:
@@ -48,10 +94,7 @@ def identical_files(paths: Sequence[Path], cache: Cache) -> list[list[Path]]:
 
 
 def _start_and_end(path: Path) -> int:
-    with reading(path), path.open("rb", buffering=0) as file:
-        start = file.read(4096)
-        file.seek(max(0, file.seek(0, 2) - 4096))
-        return hash((start, file.read(4096)))
+    return hash((_block(path, 0), _block(path, max(0, stamp(path)[1] - _BLOCK))))
 
 
 def same_text_in_two_formats(
@@ -65,7 +108,7 @@ def same_text_in_two_formats(
             continue
         known = {_opening_text(path, options): path for path in firsts[one]}
         for path in seconds[other]:
-            if (text := _opening_text(path, options)) and text in known:
+            if (text := _opening_text(path, options)) and text in known and _stem(known[text]) != _stem(path):
                 return known[text], path
     return None
 
@@ -73,7 +116,7 @@ def same_text_in_two_formats(
 def _by_format(paths: Sequence[Path]) -> dict[str, list[Path]]:
     groups: dict[str, list[Path]] = defaultdict(list)
     for path in paths:
-        suffix = Path(COMPRESSED.sub("", path.name)).suffix.lower()
+        suffix = _suffixes(path).lower()
         if len(groups[suffix]) < _OPENED_PER_FORMAT:
             groups[suffix].append(path)
     return {suffix: some for suffix, some in groups.items() if format_of(str(some[0]))}

@@ -59,6 +59,9 @@ def _find(
     options = selection.options
     if not data.has_old_rules:
         options = replace(options, detected=detected_keys(files, options))
+    if split := [name for name, keys in options.detected.items() if "split_on" in keys]:
+        marker = options.detected[split[0]]["split_on"]
+        say_once(logging.INFO, f"{selection.key}: documents end at each {marker} in {some(split)}.")
     selection.tell([file.name for file in files])
     return SourceFiles(name, selection.key, files, options, dict(selection.left_out))
 

@@ -11,7 +11,7 @@ from pretrain.errors import UserError
 
 TOKEN_SUFFIXES = {".bin", ".npy", ".ds"}
 _SIDE_NAME = re.compile(
-    r"(^|[-_.])(idx|idxs|index|indices|offsets?|lengths?|lens|sizes|counts|starts|ends|bound(s|aries)|masks?"
+    r"(^|[-_.])(idx|idxs|index|indices|offsets?|(doc|seq)?(lengths?|lens)|positions|sizes|counts|starts|ends|bound(s|aries)|masks?"
     r"|labels?|perm(utation)?|scores|weights|embeddings?|hashes|(doc|document|position|segment|type)_?ids)[-_.\d]",
     re.IGNORECASE,
 )

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pretrain.data.readers import PLAIN, format_of
-from pretrain.data.readers.names import TRAINING, split_of, without_split
+from pretrain.data.readers.names import Splits
 from pretrain.data.sources.selection import Selection, some
 from pretrain.data.sources.side_arrays import holds_tokens
 
@@ -13,9 +13,13 @@ def keep_own_split(
 ) -> list[Path]:
     """Only the names below `base` count. `is_shared`: these validation files lie in a training folder."""
     names = {path: path.parts[len(base.parts) :] for path in paths}
-    all_names = {name for parts in names.values() for name in parts}
-    twins = {without_split(name) for name in all_names if TRAINING.search(name)}
-    splits = {path: split_of(parts, twins, _is_one_document(path)) for path, parts in names.items()}
+    rules = Splits({name for parts in names.values() for name in parts})
+    for last_decides in (False, True):  # then dev/train.jsonl counts as training data, if nothing else does
+        splits = {
+            path: rules.of(parts, _is_one_document(path), last_decides) for path, parts in names.items()
+        }
+        if {"train", None} & set(splits.values()) or selection.options.split != "train":
+            break
     present = set(splits.values())
 
     if selection.options.split == "train":

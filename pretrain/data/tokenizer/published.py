@@ -74,11 +74,11 @@ def read_published(source: str) -> Tokenizer:
         ids[-1] if added[-1:] == [1] else None,
     ]
     ends += map(backend.token_to_id, _USUAL_ENDS)
-    separator = next((end for end in ends if isinstance(end, int)), None)
-    start = ids[0] if added[:1] == [1] else None
+    eos_id = next((end for end in ends if isinstance(end, int)), None)
+    bos_id = ids[0] if added[:1] == [1] else None
     originals = _originals(snapshot or Path(source), backend)
     originals = {name: data for name, data in originals.items() if name not in files}
-    return Tokenizer(files, separator, start, originals=originals)
+    return Tokenizer(files, eos_id, bos_id, originals=originals)
 
 
 def _originals(source: Snapshot | Path, backend: tokenizers.Tokenizer) -> dict[str, bytes]:

@@ -43,13 +43,13 @@ class Tokenizer:
     @staticmethod
     def of(backend: tokenizers.Tokenizer, kind: str) -> "Tokenizer":
         """One of our own making."""
-        separator = backend.token_to_id(END_OF_TEXT)
+        eos_id = backend.token_to_id(END_OF_TEXT)
         settings = {"tokenizer_class": PLAIN_CLASS, "clean_up_tokenization_spaces": False}
         settings["model_input_names"] = ["input_ids", "attention_mask"]
-        if separator is not None:
+        if eos_id is not None:
             settings["eos_token"] = END_OF_TEXT
         files = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2)}
-        return Tokenizer(files, separator, kind=kind)
+        return Tokenizer(files, eos_id, kind=kind)
 
     @staticmethod
     def saved_in(folder: Path) -> "Tokenizer | None":
@@ -126,14 +126,14 @@ class Tokenizer:
     def with_eos(self, token: int | str | None, model_ids: int | None) -> "Tokenizer":
         if token is None:
             return self
-        separator = self._complete.token_to_id(token) if isinstance(token, str) else token
+        eos_id = self._complete.token_to_id(token) if isinstance(token, str) else token
         size = max(self.vocab_size, model_ids or 0)
-        if separator is None or separator >= size:
+        if eos_id is None or eos_id >= size:
             raise UserError(
                 f"data.separator={token} is not in the tokenizer. "
                 f"Give one of its tokens, or an id below {size}."
             )
-        return replace(self, eos_id=separator)
+        return replace(self, eos_id=eos_id)
 
     def encode(self, text: str) -> list[int]:
         if not self.has_text and not all(word in self._numbers for word in text.split()):

@@ -20,7 +20,7 @@ from pretrain.errors import UserError, refuse_placeholder
 
 GPT2_SEPARATOR = 50256
 _HEAD = 4096  # bytes
-_FILLER = 64  # so many equal ids at a chunk's end are no text
+_PADDING = 64  # so many equal ids at a chunk's end are no text
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LLMC = {20240520: ("<u2", GPT2_SEPARATOR), 20240801: ("<u4", 128000)}  # magic -> type, usual separator
 _LLMC_OTHERS = {20240522: "evaluation", 20240328: "tokenizer", 20240326: "model", 20240803: "model"}
@@ -104,8 +104,8 @@ def _packed(path: Path, head: bytes, size: int) -> Layout:
     if version != 1 or code not in _MEGATRON_TYPES:
         raise UserError(f"{path} has version {version} and type code {code}; we read integers, version 1.")
     tokens = _column(path, size, _MEGATRON_TYPES[code], count, 24)
-    last = tokens.read(max(0, count - _FILLER), count)
-    if len(last) == _FILLER and (last == last[0]).all():
+    last = tokens.read(max(0, count - _PADDING), count)
+    if len(last) == _PADDING and (last == last[0]).all():
         while count and not len(
             other := np.flatnonzero(tokens.read(low := max(0, count - WINDOW), count) != last[0])
         ):

@@ -12,7 +12,7 @@ from pretrain.data.tokens.columns import Column
 from pretrain.errors import UserError
 
 _TOKENS_WORD = re.compile(r"(?i)token_ids|input_ids|tokens|ids")
-_MASK_WORDS = ("labels_mask", "label_mask", "loss_mask", "mask", "masks")
+_MASK_WORDS = ("labels_mask", "label_mask", "loss_mask", "mask", "masks", "attention_mask")
 _IGNORE_IT = "To count every token, set data.chat_loss=all."
 
 

@@ -1,4 +1,4 @@
-"""Newton-Schulz on the Gram matrix (Dao-AILab/gram-newton-schulz), where nearly every product is symmetric.
+"""Newton-Schulz on the Gram matrix (Dao-AILab/gram-newton-schulz), where nearly every matmul is symmetric.
 
 An iteration is X <- (aI + Z)X with Z = bR + cR² and R = XXᵀ. All the factors are polynomials in the first R,
 so they commute, and can be gathered into one small square matrix before they meet the wide X.
@@ -60,22 +60,22 @@ def symmetric_matmul(a: Tensor, b: Tensor, add: Tensor | None, alpha: float, bet
     return torch.baddbmm(add, a, b, alpha=alpha, beta=beta).contiguous()
 
 
-def _factor(x: Tensor, steps: Coefficients, product: Kernel) -> Tensor:
+def _factor(x: Tensor, steps: Coefficients, multiply: Kernel) -> Tensor:
     """The matrices that do `steps` to x. Each later aI enters as an addend, which spares it the rounding.
 
     A symmetric right factor is given transposed: tensor cores read both factors along their rows.
     """
-    gram = product(x, x.mT, None, 1.0, 0.0)
+    gram = multiply(x, x.mT, None, 1.0, 0.0)
     for index, (a, b, c) in enumerate(steps):
-        z = product(gram, gram.mT, gram, c, b)
+        z = multiply(gram, gram.mT, gram, c, b)
         if index == 0:
             factor = z.clone() if len(steps) > 1 else z
             factor.diagonal(dim1=1, dim2=2).add_(a)
         else:
-            factor = product(factor, z.mT, factor, 1.0, a)
+            factor = multiply(factor, z.mT, factor, 1.0, a)
         if index + 1 < len(steps):
-            half = product(gram, z.mT, gram, 1.0, a)
-            gram = product(z, half.mT, half, 1.0, a)
+            half = multiply(gram, z.mT, gram, 1.0, a)
+            gram = multiply(z, half.mT, half, 1.0, a)
     return factor
 
 
@@ -104,7 +104,7 @@ def iterate_(
     spans: Sequence[Coefficients],
     dtype: torch.dtype,
     working: torch.dtype,
-    product: Kernel,
+    multiply: Kernel,
 ) -> None:
     """R is made anew for each span. Input and result are rounded to `dtype`, and the rest to `working`."""
     singly = [[step] for span in spans for step in span]
@@ -112,7 +112,7 @@ def iterate_(
         x = _normalised(stack, dtype, working)
         (rows, columns) = stack[0].shape
         for steps in spans if max(rows, columns) >= OBLONG * min(rows, columns) else singly:
-            x = x @ _factor(x.mT, steps, product) if rows > columns else _factor(x, steps, product) @ x
+            x = x @ _factor(x.mT, steps, multiply) if rows > columns else _factor(x, steps, multiply) @ x
         torch._foreach_copy_(stack, (x if stack[0].dtype == dtype else x.to(dtype)).unbind())
         del x  # before the next stack is made
 

@@ -247,7 +247,7 @@ class Supervisor:
         except slurm.Refused as refusal:
             log.warning("SLURM will not keep job %d off %s: %s", job, host, refusal)
         else:
-            log.info("SLURM job %d goes on without %s.", job, host)
+            log.info("SLURM job %d continues without %s.", job, host)
 
     def _requeue(self) -> None:
         most = self._config().slurm.max_requeues

@@ -95,7 +95,7 @@ def _serve(folder: str, run_id: str, mode: str) -> None:
     except Exception as error:
         reason = str(error).partition("\n")[0]
         if mode == "offline":
-            return tell(logging.WARNING, f"the client failed, and training goes on without it: {reason}")
+            return tell(logging.WARNING, f"the client failed, and training continues without it: {reason}")
         tell(logging.WARNING, f"going on offline, since it could not connect ({reason}). {sync}")
         # A client whose start timed out holds on to the run's id, so a new one must take over.
         os.dup2(trainer, 1)

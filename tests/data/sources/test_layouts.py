@@ -39,6 +39,12 @@ LAYOUTS = {
     "dolma": "+documents/cc/0.json.gz attributes/quality/cc/0.json.gz urls.txt ?documents/heldout/0.json.gz",
     "webdataset": "+shard-train-000.tar ?shard-val-000.tar sizes.json",
     "side arrays": "+part-0.jsonl lengths.npy train_indices.npy labels.npy embeddings.npy ?valid.jsonl",
+    "glue": "+train/0.jsonl ?validation_matched/0.jsonl test_matched/0.jsonl test-clean/0.jsonl",
+    "seen and unseen": "+train.txt ?valid_seen.txt test_unseen.txt",
+    "lone splits": "+train/train-00000.jsonl ?val_set/train-00000.jsonl ?train_holdout.jsonl",
+    "camel case": "+wikiTrain.jsonl ?wikiValid.jsonl wikiTest.jsonl",
+    "other words": "+0.jsonl ?devtest.jsonl ?evals.jsonl tests.jsonl testA.jsonl testing.jsonl",
+    "lengths": "+tokens.npy doclens.npy positions.npy ?val.npy",
     "titles": "+dev-guide.md +test-plan.md +testing.md +dev-tools/a.md +how-to-train-a-dog.md ?val.txt",
 }
 
@@ -152,6 +158,61 @@ def test_a_copy_in_another_format_is_refused(tmp_path, name):
     assert read_texts(tmp_path, advised_glob(refusal)) == texts
     with pytest.raises(UserError, match=r"of data\.validation, so it seems to be a copy"):
         read_texts(tmp_path, path, validation=copy)
+
+
+def test_a_title_is_no_split(tmp_path):
+    for name in ("Turing test.txt", "Kapil Dev.txt", "MyTest.txt", "Alan Turing.txt"):
+        (tmp_path / "data").mkdir(exist_ok=True)
+        (tmp_path / "data" / name).write_text(name)
+    assert len(read_texts(tmp_path, tmp_path / "data")) == 4
+
+
+def test_the_advised_glob_takes_one_format_from_every_folder(tmp_path):
+    for language in ("de", "en"):
+        (tmp_path / "data" / language).mkdir(parents=True)
+        (tmp_path / "data" / language / "a.csv.gz").write_bytes(gzip.compress(f"text\n{language}".encode()))
+        (tmp_path / "data" / language / "a.jsonl.gz").write_bytes(gzip.compress(f'"{language}"'.encode()))
+    with pytest.raises(UserError, match="copy in another format") as refusal:
+        read_texts(tmp_path, tmp_path / "data")
+    assert read_texts(tmp_path, re.search(r"such as (\S+)\.$", str(refusal.value))[1]) == ["de", "en"]
+
+
+def test_compressed_and_joined_copies_are_refused(tmp_path):
+    parts = [write_jsonl(tmp_path / "data" / f"{part}.jsonl", [prose(part, 2000)]) for part in (0, 1)]
+    (packed := tmp_path / "other.jsonl.gz").write_bytes(gzip.compress(parts[0].read_bytes()))
+    with pytest.raises(UserError, match="seems to be a copy"):
+        read_texts(tmp_path, parts, validation=packed)
+    (tmp_path / "data" / "all.jsonl").write_bytes(b"".join(part.read_bytes() for part in parts))
+    with pytest.raises(UserError, match=r"all\.jsonl begins with all of .*0\.jsonl"):
+        read_texts(tmp_path, tmp_path / "data")
+    assert len(read_texts(tmp_path, tmp_path / "data" / "[01].jsonl")) == 2
+
+
+@pytest.mark.parametrize(
+    "text", ["GPT-2 has:\n```\n<|endoftext|>\n```\nIt ends.", "was <s>$10</s> now $5\n" * 10]
+)
+def test_an_end_token_in_a_code_block_or_in_html_stays_text(tmp_path, text):
+    (tmp_path / "a.md").write_text(text)
+    assert read_texts(tmp_path, tmp_path / "a.md") == [text]
+
+
+def test_an_old_run_says_that_it_reads_conversations_as_prose(tmp_path, said):
+    text = json.dumps([{"role": "user", "content": "hi"}])
+    assert read_texts(tmp_path, write_jsonl(tmp_path / "a.jsonl", [text]), version=1) == [text]
+    assert re.search(r"conversations in strings.*data\.version=2", said.text)
+
+
+@pytest.mark.parametrize("name", ["loss_masks", "response_mask", "loss_weights", "label", "my_mask"])
+def test_no_mask_is_ignored_for_its_name(tmp_path, name):
+    mask = [-100, -100, 7, 8] if name == "label" else [0, 0, 1, 1]
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"input_ids": [5, 6, 7, 8], name: mask}))
+    config = data_config(tmp_path, path, text_field="input_ids")
+    if name == "my_mask":
+        with pytest.raises(UserError, match="my_mask may be a loss mask"):
+            corpus_of(config)
+        assert not corpus_of(config.replace({"data.chat_loss": "all"})).training["train"].is_masked
+    else:
+        assert corpus_of(config).training["train"].files[0].scored.read(0, 4).tolist() == [0, 0, 1, 1]
 
 
 def test_validation_data_is_never_trained_on(tmp_path):
