@@ -35,7 +35,7 @@ $(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 
 # The tests start many interpreters, which under PYTHONDONTWRITEBYTECODE would each compile the package.
 $(VENV)/.developing: $(VENV)/.installed
-	$(PIP) --editable '.[dev,tasks]'
+	$(PIP) --editable '.[dev,tasks,gguf,s3]'
 	$(BIN)/python -m compileall -q pretrain
 	touch $@
 
@@ -58,8 +58,11 @@ $(OLD_HF): | $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-deps --target $@ huggingface_hub==0.36.2 tokenizers==0.21.4 transformers==4.53.3
 
 # What Dynamo can trace differs most between releases, so the slow tests that only trace run too.
+# The packages that hardly touch torch are left out.
+WITHOUT_TORCH ?= compose config data manual preflight report run sharding
 test-oldest: $(OLD_HF)
-	TRANSFORMERS4=$(abspath $(OLD_HF)) $(MAKE) test VENV=$(OLDEST_VENV) CONSTRAINTS=constraints-oldest.txt
+	PYTEST_ADDOPTS='$(WITHOUT_TORCH:%=--ignore=tests/%)' TRANSFORMERS4=$(abspath $(OLD_HF)) \
+		$(MAKE) test VENV=$(OLDEST_VENV) CONSTRAINTS=constraints-oldest.txt
 	$(OLDEST_VENV)/bin/pytest $(WORKERS) tests/engine tests/kernels/test_fp8.py tests/kernels/test_ops.py \
 		-k 'aot_eager or a_block_compiles or as_one_graph'
 

@@ -1,6 +1,7 @@
 """Messages, tables and progress bars. Users' text is shown as text."""
 
 import io
+import json
 import logging
 import os
 import re
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 
 from rich import progress
 from rich.console import Console
+from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
@@ -22,6 +24,12 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey instead of showing."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def readable_json(value: object) -> str:
+    """With letters of any script as they are, and only control characters escaped."""
+    text = json.dumps(value, ensure_ascii=False)
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def short(number: float, digits: int = 3) -> str:
@@ -73,3 +81,22 @@ def progress_bar(description: str, total: float | None) -> Iterator[Callable[[fl
     ) as bars:
         task = bars.add_task(printable(description), total=total)
         yield lambda amount: bars.advance(task, amount)
+
+
+@contextmanager
+def live_text(redraw: bool) -> Iterator[Callable[[str], None]]:
+    """Yields a function that shows a text on standard output: in place on a terminal, or else if new."""
+    output = Console()
+    if redraw and output.is_terminal:
+        with Live(console=output, auto_refresh=False) as live:
+            yield lambda text: live.update(Text(text), refresh=True)
+        return
+    shown = None
+
+    def show(text: str) -> None:
+        nonlocal shown
+        if text != shown:
+            print(text, flush=True)
+        shown = text
+
+    yield show

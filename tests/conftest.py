@@ -5,6 +5,8 @@ import sys
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests' tensors are minute; threads would only contend
+# No test may reach a real store, or ask a cloud's metadata service for credentials.
+os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_EC2_METADATA_DISABLED="true")
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
 gc.set_threshold(50_000)  # each full collection walks torch and transformers
 if sys.platform == "linux":  # gloo's thread spins, so on waking it should not take the core from its rank

@@ -13,6 +13,8 @@ DEVELOPING = ("dev", "bench")
 DISTRIBUTIONS = {"backports": "backports-zstd", "hydra": "hydra-core", "yaml": "pyyaml"}
 # The Makefile runs these, and of trl only the chat templates are read.
 NOT_IMPORTED = {"coverage", "import-linter", "mypy", "pytest-xdist", "ruff", "trl", "types-pyyaml"}
+NOT_IMPORTED |= {"flask", "flask-cors", "orjson"}  # moto and datatrove import them
+DRIVERS = {"s3fs", "gcsfs", "adlfs"}  # fsspec does
 
 
 def normal(name):
@@ -41,6 +43,6 @@ def imported(*folders):
 
 def test_the_declared_dependencies_are_the_imported_ones():
     source = declared(PROJECT["dependencies"], *(EXTRAS[name] for name in EXTRAS if name not in DEVELOPING))
-    assert imported("pretrain") == source
+    assert imported("pretrain") == source - DRIVERS
     developing = declared(*(EXTRAS[name] for name in DEVELOPING))
     assert imported("tests", "benchmarks", "examples") - source == developing - NOT_IMPORTED

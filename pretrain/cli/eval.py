@@ -1,6 +1,7 @@
 """`pretrain eval`."""
 
 import argparse
+import itertools
 import json
 import math
 from typing import TYPE_CHECKING, Any
@@ -23,10 +24,12 @@ SOURCE_HELP = "a checkpoint, a run, a transformers folder or a hub name"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CKPT", help=SOURCE_HELP)
+    parser.add_argument("checkpoint", metavar="SOURCE", help=SOURCE_HELP)
     add_config_arguments(parser)
     parser.add_argument("--nproc", type=int, metavar="N", help="start N local ranks")
     add_cut_arguments(parser)
+    parser.add_argument("--by-document", action="store_true", help="also give each document's loss")
+    parser.add_argument("--by-position", action="store_true", help="also give the loss at each position")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -90,13 +93,16 @@ def _evaluate(config: Config, inherited: dict[str, Any], arguments: argparse.Nam
     fetch_weights(arguments.checkpoint)
 
     from pretrain.comm.world import World
+    from pretrain.evaluate.breakdown import Breakdown
     from pretrain.evaluate.loss import evaluate
 
     world = World.join()
     corpus.check_validation_counts(config.eval.tokens)
     engine = loaded_engine(config, world)
+    breakdown = Breakdown(corpus, arguments.by_document and world.rank == 0, arguments.by_position)
     with progress_bar("Scoring", config.eval.tokens) as advance:
-        report = evaluate(engine, corpus, tokenizer, config, advance)
+        report = evaluate(engine, corpus, tokenizer, config, advance, on_batch=breakdown.add)
+    report |= breakdown.report()
     if any(part.weight != 1 for part in corpus.validation_rows(config.eval.tokens)):
         log.info(
             "Estimated from eval.tokens=%d, spread over the data. To score all, give eval.tokens=null.",
@@ -116,7 +122,7 @@ def _finite(value: Any) -> Any:
     """JSON has no NaN."""
     if isinstance(value, dict):
         return {key: _finite(inner) for key, inner in value.items()}
-    return value if value is None or math.isfinite(value) else None
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _table(report: dict[str, Any]) -> str:
@@ -134,6 +140,29 @@ def _table(report: dict[str, Any]) -> str:
     lines = [table(losses, numbers=True)] if rows else []
     if scores:
         lines.append(table(scores))
+    if report.get("documents"):
+        lines += ["", _worst_documents(report["documents"])]
+    if report.get("positions"):
+        lines += ["", _by_position(report["positions"])]
     for name, count in report.get("task_truncated_prompts", {}).items():
         lines.append(f"{name}: {count:,} prompts were longer than data.seq_len, and lost their start.")
     return printable("\n".join(lines))
+
+
+def _worst_documents(documents: list[dict[str, Any]]) -> str:
+    from pretrain.data.provenance import described
+
+    worst = sorted(documents, key=lambda document: -document["loss"])[:10]
+    rows = [[described(document), f"{document['loss']:.4f}", f"{document['tokens']:,}"] for document in worst]
+    return table([["worst documents", "loss", "tokens"], *rows], numbers=True)
+
+
+def _by_position(positions: list[dict[str, Any]]) -> str:
+    """In spans that double."""
+    rows = [["positions", "loss", "tokens"]]
+    for _, entries in itertools.groupby(positions, key=lambda entry: entry["position"].bit_length()):
+        span = list(entries)
+        tokens = sum(entry["tokens"] for entry in span)
+        loss = sum(entry["loss"] * entry["tokens"] for entry in span) / tokens
+        rows.append([f"{span[0]['position']} to {span[-1]['position']}", f"{loss:.4f}", f"{tokens:,}"])
+    return table(rows, numbers=True)

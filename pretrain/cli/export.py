@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from pretrain.cli.eval import add_cut_arguments
 from pretrain.console import log
@@ -11,8 +10,15 @@ from pretrain.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CKPT", help="a checkpoint, or a run for its newest valid one")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    parser.add_argument(
+        "checkpoint", metavar="SOURCE", help="a checkpoint, or a run for its newest valid one"
+    )
+    parser.add_argument(
+        "--out", required=True, metavar="PATH_OR_URL", help="a new folder, or with gguf a file"
+    )
+    parser.add_argument(
+        "--format", choices=["transformers", "gguf"], default="transformers", help="gguf is for llama.cpp"
+    )
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32"
     )
@@ -29,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from pretrain.checkpoint.reader import Reader
+    from pretrain.checkpoint.remote import output_path
     from pretrain.convert.hf.export import export
     from pretrain.convert.init_from import with_source
 
@@ -39,7 +46,13 @@ def run(arguments: argparse.Namespace) -> None:
 
     def write(reader: Reader) -> str:
         reader.config = cut_out(reader.config, arguments.layers, arguments.experts, arguments.top_k)
-        return export(reader, out, arguments.dtype, size)
+        with output_path(out, is_file=arguments.format == "gguf") as path:
+            if arguments.format == "transformers":
+                return export(reader, path, arguments.dtype, size)
+            from pretrain.convert.gguf_file import export_gguf
+
+            export_gguf(reader, path, arguments.dtype)
+            return "Llama in GGUF"
 
     architecture = with_source(arguments.checkpoint, write)
     log.info("Wrote a %s to %s.", architecture, out)

@@ -12,7 +12,7 @@ from pretrain.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CKPT", help=SOURCE_HELP)
+    parser.add_argument("checkpoint", metavar="SOURCE", help=SOURCE_HELP)
     add_config_arguments(parser)
     add = parser.add_argument
     prompts = parser.add_mutually_exclusive_group()

@@ -37,11 +37,11 @@ from pretrain.plugins.trust import trusting
 
 COMMANDS = {
     "train": "train a model, or resume a run",
-    "data": "tokenize ahead of training, or show a step's batch",
+    "data": "tokenize ahead of training, look for duplicates and leaks, or show a batch",
     "eval": "measure a checkpoint's loss, bits per byte and task scores",
     "generate": "sample text from a checkpoint",
     "inspect": "check and describe a checkpoint",
-    "export": "write a folder that transformers loads",
+    "export": "write a model for transformers or llama.cpp",
     "reshard": "rewrite a checkpoint for another layout",
     "average": "average the weights of several checkpoints",
     "prune": "drop weights by Wanda, SparseGPT or magnitude",
@@ -57,8 +57,9 @@ COMMANDS = {
     "compare": "rank runs, and show how they differ",
     "scale": "carry what small runs teach over to a large one",
     "report": "compare runs in one HTML page",
+    "completion": "print a script for your shell's Tab key",
 }
-_WITHOUT_PLUGINS = ("doctor", "status", "stop", "compare", "report", "supervise")
+_WITHOUT_PLUGINS = ("doctor", "status", "stop", "compare", "report", "supervise", "completion")
 # These take no config keys but the two that say which plugins serve a checkpoint.
 _PLUGIN_KEYS_ONLY = ("inspect", "export", "reshard", "average", "rollback")
 PLUGIN_KEYS = ("plugins=", "run.allow_change=")
@@ -81,7 +82,7 @@ class _Parser(argparse.ArgumentParser):
 def _local_path(name: str, convert: Any, text: str) -> Any:
     if "://" in text:
         raise UserError(
-            f"{name} {text} is a URL, and only paths are read and written. Give a local path, such as that "
+            f"{name} {text} is a URL, which this command does not take. Give a local path, such as that "
             "of a mounted bucket or of a copy."
         )
     return convert(text)
@@ -92,7 +93,7 @@ def _overview() -> argparse.ArgumentParser:
         prog="pretrain",
         usage="pretrain COMMAND [options] [key=value ...]",
         description="Pretrain decoder-only language models. Start with: pretrain train +experiment=tiny",
-        epilog="commands:\n" + "\n".join(f"  {name:<10}{job}" for name, job in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:<12}{job}" for name, job in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=version("pretrain"))

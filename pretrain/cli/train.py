@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nproc", type=int, metavar="N", help="start N ranks on this machine")
-    parser.add_argument("--resume", metavar="RUN", help="resume from this run's saved config")
+    parser.add_argument(
+        "--resume", metavar="RUN_OR_URL", help="resume from this run's saved config, or its mirror"
+    )
     parser.add_argument("--cfg", choices=["job"], help="print the config, and do not train")
     parser.add_argument(
         "-m",
@@ -109,7 +111,12 @@ def composed_jobs(arguments: argparse.Namespace) -> list[Config]:
     jobs = [_job(arguments, overrides) for overrides in swept]
     folders = sweep_names(swept, Path(jobs[0].run.dir).expanduser())
     return [
-        config.replace({"run.dir": str(Path(config.run.dir, folder))})
+        config.replace(
+            {
+                "run.dir": str(Path(config.run.dir, folder)),
+                "checkpoint.mirror": config.checkpoint.mirror_for(folder),
+            }
+        )
         for config, folder in zip(jobs, folders, strict=True)
     ]
 
@@ -124,7 +131,7 @@ def _job(arguments: argparse.Namespace, overrides: list[str]) -> Config:
     moves = [argument for argument in overrides if key_of(argument) == "run.dir"]
     new_dir = compose_config(moves).run.dir if moves else None
     load_named_plugins(overrides, arguments.config_dir)
-    saved = saved_config(Path(arguments.resume), new_dir)
+    saved = saved_config(arguments.resume, new_dir)
     config = compose_config(overrides, arguments.config_dir, base=saved)
     if not list_checkpoints(saved.run.dir) and not new_dir:
         check_queued_plugins(saved, config)

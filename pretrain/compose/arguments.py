@@ -34,6 +34,7 @@ from pretrain.config.model import SIZE_KEYS
 from pretrain.config.origins import Level, flatten
 from pretrain.config.plugins import loaded_keys
 from pretrain.config.schema import is_whole
+from pretrain.config.urls import check_urls
 from pretrain.errors import UserError, suggest
 from pretrain.evaluate.tasks import is_task_file
 from pretrain.launcher.local import is_own_rank
@@ -92,6 +93,11 @@ def key_of(argument: str) -> str:
 
 
 def _files(overrides: Sequence[str]) -> list[ConfigFile]:
+    for argument in filter(is_config_file, overrides):
+        if "," in argument and all(map(is_config_file, argument.split(","))):
+            raise UserError(
+                f"{argument} names several files. Add --multirun to run each, or part them by spaces."
+            )
     return [
         file for argument in overrides if is_config_file(argument) for file in read_config_files(argument)
     ]
@@ -103,7 +109,9 @@ def sweep(overrides: Sequence[str]) -> list[list[str]]:
     jobs = 1
     for argument in overrides:
         if is_config_file(argument):
-            choices.append([argument])
+            files = argument.split(",")  # a.yaml,b.yaml gives a job for each file
+            choices.append(files if all(map(is_config_file, files)) else [argument])
+            jobs *= len(choices[-1])
             continue
         override = _parse(argument)
         if override.is_sweep_override() and not override.is_discrete_sweep():
@@ -166,6 +174,7 @@ def compose_config(
         for group, name in named.items():
             if name not in _NAMED[group]:
                 raise _no_preset(group, name, _folders(config_dir))
+        check_urls(values)
         config = Config.from_dict(values, layers.origins)
     task_files = list(filter(is_task_file, config.eval.tasks))
     if where and config.level_of("eval.tasks") == Level.SAVED:

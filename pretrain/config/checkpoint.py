@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from pretrain.config.roles import Role
 from pretrain.config.section import Count, NonNegative, Section, Size, Text, Texts, as_list
+from pretrain.config.urls import is_url
 
 
 class CheckpointConfig(Section):
@@ -26,6 +27,20 @@ class CheckpointConfig(Section):
     or `optimizer` (momentum and moments)."""
     compress: Annotated[bool, Role.LASTING] = False
     """Compress checkpoints, without loss."""
+    mirror: Annotated[Text | None, Role.LASTING] = None
+    """A URL such as `s3://bucket/run`, to which each checkpoint is [copied](storage.md#mirroring-a-run) in
+    the background. A run that has no checkpoint of its own resumes from there."""
+
+    @field_validator("mirror")
+    @classmethod
+    def _is_a_url(cls, url: str | None) -> str | None:
+        if url and not is_url(url):
+            raise ValueError(f"checkpoint.mirror={url} is no URL. Write s3://BUCKET/NAME, or file:///FOLDER.")
+        return url
+
+    def mirror_for(self, name: str) -> str | None:
+        """For one run of a sweep."""
+        return self.mirror and f"{self.mirror.rstrip('/')}/{name}"
 
     @model_validator(mode="after")
     def _reset_needs_load(self) -> Self:

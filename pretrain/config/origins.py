@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.config.training import LENGTH_KEYS
+from pretrain.config.urls import is_url
 
 
 class Level(IntEnum):
@@ -89,6 +90,8 @@ def is_same_source(given: str, saved: str | None) -> bool:
     """Whether a name of weights, as typed, means what a config saved as an absolute path or a hub name."""
     if not saved:
         return False
+    if is_url(given) or is_url(saved):
+        return given.rstrip("/") == saved.rstrip("/")
     path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path raises for an unknown user)
     if os.path.realpath(path) == os.path.realpath(os.path.expanduser(saved)):  # noqa: PTH111
         return True

@@ -73,6 +73,8 @@ class LogConfig(Section):
     replayed, so with CUDA graphs only every tenth is timed."""
     smoothing: bool = False
     """Measure, at every step and after every block, how alike a sequence's tokens are."""
+    tensorboard: bool = False
+    """Also write the metrics as TensorBoard's event files, into `tensorboard/` in the run directory."""
 
 
 class ProfileConfig(Section):

@@ -16,6 +16,7 @@ from pretrain.arch.traits import MULTIPLIERS, differing_traits, traits, value_of
 from pretrain.checkpoint.catalog import candidates, first_valid, is_ours, list_checkpoints
 from pretrain.checkpoint.manifest import read_manifest
 from pretrain.checkpoint.reader import CheckpointReader, Reader, StoredBlock, Target
+from pretrain.checkpoint.remote import local_source
 from pretrain.config import Config
 from pretrain.config.changes import covers
 from pretrain.config.defaults import check_router_learns
@@ -41,6 +42,7 @@ _KINDS = tuple(key.removeprefix("model.") for key in CHOICES if key.startswith("
 
 def with_source(source: str, use: Callable[[Reader], T]) -> T:
     """`use` a transformers model, a checkpoint, or the newest of a run's that turns out to be valid."""
+    source = local_source(source)
     if not is_ours(Path(source).expanduser()):
         return use(PretrainedReader(source))
     return first_valid(candidates(source), lambda path: use(CheckpointReader(path).whole()))
@@ -253,6 +255,8 @@ class _Upcycled(Reader):
 def load_weights(source: str, model: ModelConfig, pieces: Sequence["Piece"], world: "World") -> None:
     """Fill the weights. Routers and shared experts that the source lacks keep their initial values."""
     from pretrain.checkpoint.load import agreed_paths, fill_pieces
+
+    source = local_source(source)
 
     def fetched() -> list[Path]:
         reader = PretrainedReader(source)

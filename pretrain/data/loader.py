@@ -12,7 +12,7 @@ from pretrain.data.length import global_batch, sequence_length
 from pretrain.data.objectives import with_objective
 from pretrain.data.order import Origin
 from pretrain.data.sample_order import SampleOrder
-from pretrain.data.tokens.stream import scored_targets
+from pretrain.data.tokens.stream import Stream, scored_targets
 
 __all__ = ["Loader", "Origin"]
 
@@ -45,6 +45,12 @@ class Loader:
             return None
         return ahead.result()
 
+    def place(self, step: int, row: int) -> tuple[int, Stream, int, int]:
+        """A row of the global batch: its source and stream, its position there, and its targets."""
+        source, sample = self._order.at(step, row)
+        stream = self._streams[source]
+        return source, stream, *stream.sample(sample, sequence_length(self.config, step))
+
     def read(self, step: int) -> Batch:
         config = self.config
         seq_len = sequence_length(config, step)
@@ -53,10 +59,9 @@ class Loader:
         sources = []
         rows = []
         for row in mine:
-            source, sample = self._order.at(step, row)
+            source, stream, position, targets = self.place(step, row)
             sources.append(source)
-            stream = self._streams[source]
-            rows.append((stream, *stream.sample(sample, seq_len)))
+            rows.append((stream, position, targets))
         # A short sample is padded with the text after it, unscored. A run of one id would skew a router.
         padded = [(stream, start, min(seq_len, stream.size - 1 - start)) for stream, start, _ in rows]
         tokens, starts = read_rows(padded, seq_len, config.data.mask_documents)

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from pretrain import kernels
 from pretrain.arch.method import BatchField, methods_of
+from pretrain.arch.rope import rotation
 from pretrain.comm.group import Group
 from pretrain.data.batch import Batch
 from pretrain.model.inputs import Extras, Inputs
 from pretrain.model.randomness import dropout_keys
-from pretrain.model.rope import rotation
 from pretrain.parallel.tensor import TensorParallel
 from pretrain.sharding.plan import Plan
 from pretrain.sharding.sequence import micro_batch_rows, padded_length, zigzag

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from pretrain.arch.rope import changes_with_length
 from pretrain.data.tokenizer.loading import Tokenizer
 from pretrain.engine.engine import Engine
 from pretrain.errors import Failure
 from pretrain.model.cache import KeyValueCache
-from pretrain.model.rope import changes_with_length
 from pretrain.registry import ATTENTIONS
 
 

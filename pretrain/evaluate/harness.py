@@ -12,6 +12,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from pretrain.arch.rope import changes_with_length
 from pretrain.console import progress_bar
 from pretrain.data.batch import Batch
 from pretrain.data.tokenizer.loading import Tokenizer
@@ -20,7 +21,6 @@ from pretrain.errors import Failure, UserError
 from pretrain.evaluate.generate import Sampling, generate
 from pretrain.evaluate.loss import own_rows
 from pretrain.evaluate.task_prompts import TaskEncoder, generation_settings
-from pretrain.model.rope import changes_with_length
 
 
 class HarnessModel(TemplateLM):

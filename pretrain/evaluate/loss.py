@@ -38,6 +38,7 @@ def evaluate(
     config: Config,
     advance: Callable[[float], None] = lambda tokens: None,
     from_start: bool = False,
+    on_batch: Callable[[Batch, np.ndarray], None] = lambda batch, losses: None,
 ) -> dict[str, Any]:
     """The same on every rank, and empty without validation data.
 
@@ -54,6 +55,7 @@ def evaluate(
         if batch.scored is not None:
             targets[~batch.scored] = 0
         advance(losses.size)
+        on_batch(batch, losses)
         np.add.at(sums, batch.sources, targets.sum(axis=1))
 
     chosen = corpus.validation_rows(config.eval.tokens, from_start)

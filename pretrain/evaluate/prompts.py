@@ -7,7 +7,7 @@ from pathlib import Path
 from pretrain.data.cache import reading
 from pretrain.data.readers import JSON, PLAIN, format_in
 from pretrain.data.readers.fields import matches, text_of, value_at
-from pretrain.data.readers.json_records import read_json
+from pretrain.data.readers.json_records import BLANK_LINE, read_json
 from pretrain.data.readers.opening import BadRecord, TextFile
 from pretrain.errors import UserError
 
@@ -38,6 +38,8 @@ def _starts_with_a_record(start: str, field: str | None) -> bool:
 def _from_records(file: TextFile, field: str | None) -> Iterator[str]:
     """No bad record is skipped, since the answers would no longer line up with the file."""
     for record in read_json(file, None):
+        if record is BLANK_LINE:
+            continue
         if isinstance(record, BadRecord):
             raise record
         names = record if isinstance(record, dict) else ()

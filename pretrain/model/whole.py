@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from pretrain import kernels
 from pretrain.arch.model import model_specs, unit_specs
+from pretrain.arch.rope import rotation
 from pretrain.arch.specs import state_name
 from pretrain.config import Config
 from pretrain.config.model import ModelConfig
 from pretrain.model.cache import Span
 from pretrain.model.inputs import Extras, Inputs
 from pretrain.model.parts import Parts
-from pretrain.model.rope import rotation
 from pretrain.model.units import build_unit
 from pretrain.parallel.axes import Axes
 from pretrain.sharding.boxes import Box

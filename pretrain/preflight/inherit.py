@@ -10,6 +10,7 @@ from pretrain.arch.method import model_at_step
 from pretrain.arch.traits import value_of
 from pretrain.checkpoint.catalog import find_checkpoint, first_to_resume, newest_first
 from pretrain.checkpoint.manifest import Manifest, read_complete, read_manifest, tokenizer_dir
+from pretrain.checkpoint.remote import local_source
 from pretrain.config import Config
 from pretrain.config.changes import covers
 from pretrain.config.defaults import (
@@ -82,7 +83,7 @@ def inherit_without_run(config: Config) -> Inherited:
 def _from_parent(config: Config, source: str) -> Inherited:
     """A branch has its parent's model, tokenizer and peak rate, unless the user chooses others."""
     try:
-        path = find_checkpoint(source)
+        path = find_checkpoint(local_source(source))
     except UserError as error:
         raise UserError(f"checkpoint.load: {error}") from None
     manifest = read_manifest(path)

@@ -23,6 +23,7 @@ from pretrain.run import lock
 from pretrain.run.directory import RunDirectory
 from pretrain.run.history import changed_files
 from pretrain.run.log_file import logging_to
+from pretrain.run.mirror import restoring
 from pretrain.run.start import check_checkpoints, decide_start
 
 
@@ -44,7 +45,8 @@ def preflight(config: Config, world_size: int, ask: AskForHelp | None = None) ->
             ) from None
         stack.enter_context(logging_to(directory.log_file))
         try:
-            job = resolve(config, world_size, ask)
+            with restoring(config, directory):
+                job = resolve(config, world_size, ask)
         except BaseException:
             if is_new and not directory.is_lost():  # a refused command leaves nothing behind
                 with suppress(OSError):

@@ -1,17 +1,23 @@
 """The config that `--resume` starts from."""
 
+import tempfile
 from pathlib import Path
 
 from pretrain.checkpoint.catalog import find_checkpoint, list_checkpoints
 from pretrain.checkpoint.manifest import MANIFEST, read_manifest
+from pretrain.checkpoint.remote import complete_steps, step_folder
 from pretrain.config import Config
+from pretrain.config.urls import check_url, is_url
+from pretrain.data.stores import Folder
 from pretrain.errors import UserError
 from pretrain.run.directory import RunDirectory
 
 
-def saved_config(path: Path, new_dir: str | None) -> Config:
-    """`path` is a run or a lone checkpoint. With another run.dir, a branch of it starts there."""
-    path = path.expanduser()
+def saved_config(source: str | Path, new_dir: str | None) -> Config:
+    """Of a run, its mirror or a lone checkpoint. With another run.dir, a local one is branched there."""
+    if is_url(str(source)):
+        return _mirrored_config(str(source), new_dir)
+    path = Path(source).expanduser()
     directory = RunDirectory(path)
     if (path / MANIFEST).exists():
         if not new_dir:
@@ -23,6 +29,24 @@ def saved_config(path: Path, new_dir: str | None) -> Config:
         config = directory.config()
     if new_dir and Path(new_dir).expanduser().resolve() != path.resolve():
         return config.replace(
-            {"run.dir": new_dir, "checkpoint.load": str(path.absolute()), "checkpoint.reset": []}
+            {
+                "run.dir": new_dir,
+                "checkpoint.load": str(path.absolute()),
+                "checkpoint.reset": [],
+                "checkpoint.mirror": None,
+            }
         )
     return config
+
+
+def _mirrored_config(url: str, new_dir: str | None) -> Config:
+    check_url("--resume", url)
+    if not new_dir:
+        raise UserError(f"{url} is a URL, and its run needs a directory. Add run.dir=runs/NAME.")
+    store = Folder(url)
+    if not (steps := complete_steps(store.objects())):
+        raise UserError(f"{url} mirrors no run. To start from one checkpoint, give checkpoint.load={url}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        store.download(step_folder(steps[0]) + MANIFEST, Path(scratch, MANIFEST))
+        config = read_manifest(Path(scratch)).config
+    return config.replace({"run.dir": new_dir, "checkpoint.mirror": url})

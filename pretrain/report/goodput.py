@@ -4,6 +4,7 @@ import bisect
 from dataclasses import dataclass, field
 from typing import Any
 
+from pretrain.report.timed_lines import timed_lines
 from pretrain.run.directory import RunDirectory
 
 PARTS = {
@@ -62,7 +63,11 @@ def time_spent(directory: RunDirectory) -> dict[str, float]:
     spent = dict.fromkeys(PARTS, 0.0)
     starts = [attempt.started for attempt in attempts]
     tokens = None
-    for line in directory.metrics():
+    marks = [b'_seconds"', b'"skipped"']  # eval_seconds and save_seconds
+    if any(attempt.began == attempt.started for attempt in attempts):  # the first release wrote neither
+        marks.append(b'"val_loss"')
+    turns = [*starts, *(time for attempt in attempts for time in attempt.rollbacks)]
+    for line in timed_lines(directory.metrics_file, marks, turns):
         time = _number(line.get("time"))
         before = tokens
         tokens = _number(line.get("tokens"))

@@ -1,17 +1,20 @@
 """One self-contained HTML page that compares runs."""
 
 import html
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from pretrain.config.origins import flatten
 from pretrain.config.training import LENGTH_KEYS
 from pretrain.console import printable, short
-from pretrain.report import goodput
+from pretrain.report import goodput, groups
 from pretrain.report.chart import MARKS, Chart, Line, Mark, colour, dashes, draw
-from pretrain.report.results import Result, families, validation_differences
+from pretrain.report.results import Result, as_overrides, families, ranking_metric, validation_differences
 from pretrain.report.runs import BINS, Point, RunSummary
 
 MOST_EVENTS = 200  # of one run, the latest
@@ -59,6 +62,35 @@ def _text(value: object) -> str:
     return html.escape(printable(str(value)))
 
 
+def _seed_groups(runs: Sequence[RunSummary]) -> list[tuple[str, list[RunSummary]]]:
+    """Each gets one colour. Runs share a group only if each has a seed of its own."""
+    summaries = {run.result.path: run for run in runs}
+    named = []
+    for differences, results in groups.by_settings([run.result for run in runs]):
+        members = [summaries[result.path] for result in results]
+        if len(members) > 1 and len({result.config.train.seed for result in results}) == len(members):
+            named.append((f"{as_overrides(differences) or 'all runs':.200} ({len(members)} seeds)", members))
+        else:
+            named += [(run.name, [run]) for run in members]
+    return named
+
+
+def _styled(runs: Sequence[RunSummary]) -> list[tuple[int, RunSummary]]:
+    styles = {run.name: style for style, (_, members) in enumerate(_seed_groups(runs)) for run in members}
+    return [(styles[run.name], run) for run in runs]
+
+
+def _over_seeds(curves: Sequence[Sequence[Point]]) -> list[Point]:
+    """The mean of some runs, as far as all have come. The band spans their lowest and highest."""
+    if len(curves) == 1:
+        return list(curves[0])
+    longest = max(curves, key=len)
+    end = min(curve[-1].x for curve in curves)
+    xs = [point.x for point in longest if point.x <= end] or [end]
+    values = np.array([np.interp(xs, *np.array(curve)[:, :2].T) for curve in curves])  # [runs, xs]
+    return list(map(Point, xs, values.mean(0).tolist(), values.min(0).tolist(), values.max(0).tolist()))
+
+
 def _key(style: int, label: str) -> str:
     pattern = " ".join(map(str, dashes(style))) or "none"
     stroke = f'stroke="{colour(style)}" stroke-width="3" stroke-dasharray="{pattern}"'
@@ -98,18 +130,21 @@ def _comparisons(runs: Sequence[RunSummary], keys: Iterable[str]) -> Iterator[Ch
             printable(f"{run.name}, step {event.step}: {event.message:.300}"),
             style,
         )
-        for style, run in enumerate(runs)
+        for style, run in _styled(runs)
         for event in run.events[-MOST_EVENTS:]
         if event.kind in MARKS
     ]
     other_tokens = " (not on the same tokens)" * bool(_validation_differences(runs))
     for key in keys:
         from_zero = key in ("lr", "tokens_per_s", "mfu", "peak_memory_bytes")
-        lines = [
-            Line(printable(run.name), style, run.series[key], from_zero or not run.has_blown_up)
-            for style, run in enumerate(runs)
-            if key in run.series
-        ]
+        lines = []
+        for style, (label, members) in enumerate(_seed_groups(runs)):
+            if curves := [run.series[key] for run in members if key in run.series]:
+                points = _over_seeds(curves)
+                if key.startswith("val_") and len(points) > 1:  # an untrained model's loss dwarfs the rest
+                    points = [point for point in points if point.x]
+                sets_scale = from_zero or not any(run.has_blown_up for run in members)
+                lines.append(Line(printable(label), style, points, sets_scale))
         if lines:
             yield Chart(
                 printable(TITLES.get(key, key))
@@ -150,7 +185,7 @@ def _goodput(runs: Sequence[RunSummary]) -> str:
             f"{sum(run.seconds.values()):,.0f} s",
             *(f"{share:.1%}" for share in goodput.shares(run.seconds).values()),
         ]
-        for style, run in enumerate(runs)
+        for style, run in _styled(runs)
         if any(run.seconds.values())
     ]
     head = ["Run", "Wall time", *map(str.capitalize, goodput.PARTS.values())]
@@ -182,7 +217,20 @@ def _summary(runs: Sequence[RunSummary]) -> str:
             *map(str, counts),
         ]
 
-    return _table(["Run", "State", *SUMMARY.values(), "Restarts", "Spikes"], map(row, range(len(runs)), runs))
+    return _table(
+        ["Run", "State", *SUMMARY.values(), "Restarts", "Spikes"], itertools.starmap(row, _styled(runs))
+    )
+
+
+def _seeds(runs: Sequence[RunSummary]) -> str:
+    results = [run.result for run in runs]
+    ranking = groups.groups_of(results)
+    notes = "".join(f"<p>{_text(note)}</p>" for note in groups.notes_on(ranking))
+    if not any(len(group.runs) > 1 for group in ranking):
+        return notes if len(runs) > 1 else ""
+    head, *rows = ([_text(cell) for cell in row] for row in groups.as_rows(ranking, ranking_metric(results)))
+    explanation = "<p>In the charts, a group's line is its mean, and its band spans its seeds.</p>"
+    return "<h2>Seeds</h2>" + _table(head, rows) + notes + explanation
 
 
 def _differences(runs: Sequence[RunSummary]) -> str:
@@ -192,7 +240,7 @@ def _differences(runs: Sequence[RunSummary]) -> str:
     configs = [dict(flatten(run.result.config.to_dict())) for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config if key != "run.dir")
     rows = [[_text(key), *(shown(config.get(key)) for config in configs)] for key in keys]
-    head = ["Key", *(_key(style, run.name) for style, run in enumerate(runs))]
+    head = ["Key", *(_key(style, run.name) for style, run in _styled(runs))]
     if len(runs) == 1:
         return f"<h2>Config</h2><details><summary>Every key</summary>{_table(head, rows)}</details>"
     rows = [row for row in rows if len(set(row[1:])) > 1]
@@ -207,7 +255,7 @@ def _event_table(runs: Sequence[RunSummary]) -> str:
             _text(f"{MARKS.get(event.kind, '')} {event.kind}".strip()),
             _text(event.message[:2000]),
         ]
-        for style, run in enumerate(runs)
+        for style, run in _styled(runs)
         for event in run.events[-MOST_EVENTS:]
     ]
     return "<h2>Events</h2>" + _table(["Run", "Step", "Kind", "Message"], rows) if rows else ""
@@ -232,6 +280,7 @@ def render(runs: Sequence[RunSummary], x_name: str) -> str:
     body = [
         f"<h1>{'Run' if len(runs) == 1 else f'{len(runs)} runs'}</h1>",
         _summary(runs),
+        _seeds(runs),
         *(f"<p><strong>{_text(note)}</strong></p>" for note in _validation_differences(runs)),
         f"<p>{legend} &emsp; Point at a mark for its message.</p>",
         f"<p>Beyond {BINS} steps, a line is the mean of neighbouring steps, and its band their extremes.</p>",

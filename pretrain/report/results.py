@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from pretrain.run.history import changed_files
 
 # No value of these is the best: a seed is luck, and a longer run is better.
 _NOT_TUNED = ("train.seed", *(f"train.{key}" for key in LENGTH_KEYS))
-_NO_SETTINGS = (*FREE_KEYS, "plugin_hashes")
+NO_SETTINGS = (*FREE_KEYS, "plugin_hashes")
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,19 @@ class Result:
     parameters: int | None
     tokens: int | None
     flops: float | None
+    val_bits_per_byte: float | None = None
+    set_losses: dict[str, float] = field(default_factory=dict)  # where there are several validation sets
 
     @cached_property
     def values(self) -> dict[str, Any]:
         return {key: value for key, value in flatten(self.config.to_dict()) if key != "run.dir"}
+
+    @cached_property
+    def tokenizer_id(self) -> object:
+        """By content if the run has its copy, since `bpe:N` depends on the data."""
+        with suppress(OSError):
+            return hash((RunDirectory(self.path).tokenizer_dir / "tokenizer.json").read_bytes())
+        return self.config.data.tokenizer
 
     @property
     def is_finished(self) -> bool:
@@ -78,13 +87,34 @@ def read_result(directory: RunDirectory, state: str) -> Result:
         loss=_number(line.get("loss")),
         val_loss=_number(line.get("val_loss")),
         **size_of(directory, line),
+        val_bits_per_byte=_number(line.get("val_bits_per_byte")),
+        set_losses={
+            key.removeprefix("val_loss/"): loss
+            for key, loss in line.items()
+            if key.startswith("val_loss/") and _number(loss)
+        },
+    )
+
+
+def ranking_metric(results: Sequence[Result]) -> str:
+    """A loss is in nats a token, so between tokenizers only bits per byte compare."""
+    scored = [run for run in results if run.val_loss]
+    if not scored:
+        return "loss"
+    tokenizers_differ = len({run.tokenizer_id for run in scored}) > 1
+    return (
+        "val_bits_per_byte"
+        if tokenizers_differ and all(run.val_bits_per_byte for run in scored)
+        else "val_loss"
     )
 
 
 def ranked(results: Sequence[Result]) -> list[Result]:
-    """Best first: by validation loss, or else by training loss. Failed runs come last."""
+    """Best first: by `ranking_metric`, and without that by training loss. Failed runs come last."""
+    metric = ranking_metric(results)
     return sorted(
-        results, key=lambda run: (run.state == "failed", run.val_loss or math.inf, run.loss or math.inf)
+        results,
+        key=lambda run: (run.state == "failed", getattr(run, metric) or math.inf, run.loss or math.inf),
     )
 
 
@@ -95,7 +125,7 @@ def differing_keys(results: Sequence[Result]) -> list[str]:
 
 def families(results: Sequence[Result], *free: str) -> dict[str, list[Result]]:
     """Runs whose settings differ in these keys alone, under a name for the other differences."""
-    keys = [key for key in differing_keys(results) if not covers((*free, *_NO_SETTINGS), key)]
+    keys = [key for key in differing_keys(results) if not covers((*free, *NO_SETTINGS), key)]
     by_key = defaultdict(list)
     for run in results:
         by_key[as_overrides({key: run.values.get(key) for key in keys})].append(run)
@@ -120,7 +150,7 @@ def edges(results: Sequence[Result]) -> list[str]:
     notes = []
     for key in differing_keys(tried):
         value = best.values.get(key)
-        if covers((*_NOT_TUNED, *_NO_SETTINGS), key) or type(value) not in (int, float) or not value:
+        if covers((*_NOT_TUNED, *NO_SETTINGS), key) or type(value) not in (int, float) or not value:
             continue
         family = next(runs for runs in families(tried, key).values() if runs[0] is best)
         others = {run.values[key] for run in family if type(run.values.get(key)) is type(value)} - {value}

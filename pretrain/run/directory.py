@@ -61,6 +61,7 @@ class RunDirectory:
         self.metrics_file = self.path / "metrics.jsonl"
         self.replaced_file = self.path / "replaced.jsonl"  # the metrics of steps that were taken again
         self.events_file = self.path / "events.jsonl"
+        self.mirror_file = self.path / "mirror.json"
         self.log_file = self.path / "train.log"
         self.tokenizer_dir = self.path / "tokenizer"
         self.lock_file = self.path / "lock"
@@ -167,6 +168,14 @@ class RunDirectory:
 
     def set_status(self, **changes: Any) -> None:
         write_versioned(self.status_file, VERSION, asdict(replace(self.recorded_status(), **changes)))
+
+    def mirror_status(self) -> dict[str, Any] | None:
+        with suppress(DamagedFile):
+            return read_versioned(self.mirror_file, VERSION)
+        return None
+
+    def set_mirror_status(self, **status: Any) -> None:
+        write_versioned(self.mirror_file, VERSION, status)
 
     def metrics(self) -> Iterator[records.Record]:
         return records.read(self.metrics_file)

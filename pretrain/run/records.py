@@ -48,7 +48,7 @@ def flush(path: Path) -> None:
         sync(path)
 
 
-def _parse(line: bytes) -> Record | None:
+def parse(line: bytes) -> Record | None:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
@@ -59,7 +59,7 @@ def _parse(line: bytes) -> Record | None:
 def read(path: Path) -> Iterator[Record]:
     if path.exists():
         with path.open("rb") as file:
-            yield from filter(None, map(_parse, iter(lambda: file.readline(LONGEST_LINE), b"")))
+            yield from filter(None, map(parse, iter(lambda: file.readline(LONGEST_LINE), b"")))
 
 
 def _backwards(path: Path) -> Iterator[tuple[Record, int]]:
@@ -75,7 +75,7 @@ def _backwards(path: Path) -> Iterator[tuple[Record, int]]:
             whole = lines[1:] if start else lines
             reach *= 1 if whole else 2
             for line in reversed(whole):
-                if line.endswith(b"\n") and (record := _parse(line)):
+                if line.endswith(b"\n") and (record := parse(line)):
                     yield record, end
                 end -= len(line)
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from pretrain.checkpoint.catalog import is_ours, list_checkpoints
 from pretrain.checkpoint.manifest import MANIFEST, read_manifest
+from pretrain.checkpoint.remote import local_source
 from pretrain.checkpoint.retention import STARTING_POINT, keep
 from pretrain.config import Config
 from pretrain.console import log
@@ -28,9 +29,9 @@ def decide_start(config: Config, recorded: History | None) -> Start:
     if load := config.checkpoint.load:
         if recorded and recorded.source and recorded.segments[-1].settings.checkpoint.load == load:
             return Start("branch", recorded_source(recorded))
-        return Start("branch", load)
+        return Start("branch", local_source(load))
     if config.model.init_from:
-        return Start("init_from", config.model.init_from)
+        return Start("init_from", local_source(config.model.init_from))
     return Start("fresh")
 
 

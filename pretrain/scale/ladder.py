@@ -58,6 +58,7 @@ def rungs(base: Config, dim: int, layers: int, budgets: Sequence[float]) -> list
             # With other budgets, a run may have begun from another checkpoint on the same trajectory.
             "run.allow_change": [*base.run.allow_change, "checkpoint.load"],
             "schedule.warmup": warmup,
+            "checkpoint.mirror": base.checkpoint.mirror_for(name),
             "checkpoint.every": stable,
             "checkpoint.keep_every": stable if config.checkpoint.keep else 0,
             "checkpoint.load": before and str(checkpoint_dir(before.run.dir, before.checkpoint.every)),

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from pretrain.arch.method import model_at_step
 from pretrain.config.changes import changes, covers
@@ -13,6 +14,7 @@ from pretrain.config.run import GuardConfig
 from pretrain.engine.metrics import HostState, StepResult
 from pretrain.run.signals import Signals, Stop
 from pretrain.train.logging.metrics import peak_memory
+from pretrain.train.spikes import culprit, worst_rows
 from pretrain.train.state import Diverged, Run
 
 WINDOW = 100
@@ -67,6 +69,7 @@ class Guard:
         self.config = run.config.guard
         self.stop = Stop.NO
         self.alarm: str | None = None  # the spike that stopped the run
+        self.worst_rows: list[dict[str, Any]] = []  # of the latest spike, on the leader
         self._last_save = time.monotonic()
         self._in_spike = False
         run.engine.metrics.share(run.engine.everyone, self._host_state)
@@ -115,14 +118,17 @@ class Guard:
             return "update", ""
         was_in_spike = self._in_spike
         self._in_spike = not (finite and loss <= spike_threshold(losses, self.config))
+        self.worst_rows = []
         if not finite:
             cause = f"Step {step} has loss {loss:.4g} and gradient norm {grad_norm:.4g}."
         elif self._in_spike:
-            cause = (
-                f"The loss spiked to {loss:.4g} at step {step}, from about {statistics.median(losses):.4g}."
-            )
+            usual = statistics.median(losses)
+            if not was_in_spike or policy == "rollback":
+                self.worst_rows = worst_rows(run, step, usual)
+            cause = f"The loss spiked to {loss:.4g} at step {step}, from about {usual:.4g}."
+            cause += culprit(self.worst_rows)
             if policy == "warn" and not was_in_spike:
-                run.note("spike", step, cause, warn=True)
+                run.note("spike", step, cause, warn=True, rows=self.worst_rows)
         if finite and (policy == "warn" or not self._in_spike):
             losses[:] = [*losses, loss][-WINDOW:]
             return "update", ""
@@ -135,11 +141,17 @@ class Guard:
             raise Diverged(f"{cause} The {skips} updates before it were skipped already.")
         if policy == "stop":
             run.note(
-                "spike", step, f"{cause} Stopping without this update, as guard.on_spike says.", warn=True
+                "spike",
+                step,
+                f"{cause} Stopping without this update, as guard.on_spike says.",
+                warn=True,
+                rows=self.worst_rows,
             )
             return "stop", cause
         if not skips:
-            run.note("skip", step, f"{cause} Skipping updates until that passes.", warn=True)
+            run.note(
+                "skip", step, f"{cause} Skipping updates until that passes.", warn=True, rows=self.worst_rows
+            )
         return "skip", cause
 
     def _skips_before(self, step: int) -> int:

@@ -30,7 +30,7 @@ def train(run: Run, guard: Guard, metrics: Metrics, callbacks: Callbacks) -> Non
             if decision.update:
                 rms = optimizer.step(lr, result.grad_norm, count, metrics.wants_rms(step), momentum)
         if decision.roll_back:
-            run.roll_back(step, decision.roll_back)
+            run.roll_back(step, decision.roll_back, rows=guard.worst_rows)
         else:
             run.advance(step, decision.update)
             metrics.record(step, lr, result, rms | validate(run, step), callbacks)

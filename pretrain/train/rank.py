@@ -26,6 +26,7 @@ from pretrain.preflight.resolve import Job
 from pretrain.run.advice import resume_advice
 from pretrain.run.directory import Fault, RunDirectory, State
 from pretrain.run.memory import is_out_of_memory, memory_advice
+from pretrain.run.mirror import Mirror
 from pretrain.run.signals import Signals, Stop
 from pretrain.run.versions import versions
 from pretrain.train.callbacks import Callbacks
@@ -46,6 +47,7 @@ def train_rank(job: Job, signals: Signals) -> None:
     is_limited = size > 1 or is_supervised() or config.guard.start_timeout
     patience = config.guard.start_seconds if is_limited else math.inf
     watchdog = Watchdog(directory, rank, size, config.guard.timeout, may_exit, patience)
+    mirror = None
     with closing(watchdog), ExitStack() as later:
         try:
             watchdog.start()
@@ -57,6 +59,9 @@ def train_rank(job: Job, signals: Signals) -> None:
             run = later.enter_context(closing(Run(job, world, watchdog)))
             later.callback(run.engine.graphs.close)
             later.callback(_let_save_finish, run)
+            if run.is_leader and run.config.checkpoint.mirror:
+                mirror = Mirror(run.config.checkpoint.mirror, directory, run.history.id)
+                later.push(mirror.end_on_failure)
             guard = Guard(run, signals)
             first = run.progress.step
             callbacks = Callbacks(run.config, run.is_leader and first < run.last_step)
@@ -82,6 +87,8 @@ def train_rank(job: Job, signals: Signals) -> None:
             watchdog.part()
         later.close()
         world.leave()
+    if mirror:
+        mirror.finish()
 
 
 def _announce(run: Run) -> None:

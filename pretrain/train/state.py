@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -99,6 +99,14 @@ class Run:
         self.watchdog.batches += 1
         return batch
 
+    def read_batch(self, step: int) -> Batch:
+        """Once more, and with no effect on what is read ahead."""
+        return Loader(self.config, self.corpus, self.origin_at(step), self.engine.rows).read(step)
+
+    def origin_at(self, step: int) -> Origin:
+        segment = self.history.segment_at(step)
+        return Origin(segment.step, segment.cursors)
+
     def peek_batch(self, step: int) -> Batch | None:
         """The batch that the loader has read ahead. It changes nothing."""
         if self._reading is None or step > self.last_step:
@@ -132,7 +140,7 @@ class Run:
             self.saver.save(step, self._pieces(), asdict(self.progress) | {"history": self.history.to_dict()})
         self._saved_step = step
 
-    def roll_back(self, spike: int, cause: str) -> None:
+    def roll_back(self, spike: int, cause: str, **details: Any) -> None:
         """Return to a checkpoint before the spike, and pass over every batch from there to it."""
         guard = self.config.guard
         with self.watchdog.patient():
@@ -157,16 +165,16 @@ class Run:
             log.warning("%s", message)
             if self.is_leader:
                 with self.directory.writing():
-                    self.directory.add_event("spike", spike, cause)
+                    self.directory.add_event("spike", spike, cause, **details)
                 rewind(self.directory, self.history, target, message)
             self._start(lambda: decide_start(self.config, self.history), self.history)
 
-    def note(self, kind: str, step: int, message: str, warn: bool = False) -> None:
+    def note(self, kind: str, step: int, message: str, warn: bool = False, **details: Any) -> None:
         """Log an event, and keep it for reports."""
         (log.warning if warn else log.info)("%s", message)
         if self.is_leader:
             with self.directory.writing():
-                self.directory.add_event(kind, step, message)
+                self.directory.add_event(kind, step, message, **details)
 
     def close(self) -> None:
         if self._reading:
@@ -193,7 +201,7 @@ class Run:
             self.close()
             self._reading = (
                 segment,
-                Loader(self.config, self.corpus, Origin(segment.step, segment.cursors), self.engine.rows),
+                Loader(self.config, self.corpus, self.origin_at(step), self.engine.rows),
             )
         return self._reading[1]
 

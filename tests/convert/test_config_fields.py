@@ -37,6 +37,7 @@ OTHER_VALUES = {
     **dict.fromkeys(["head_dim", "qk_head_dim"], (16,)),
     **dict.fromkeys(["use_bidirectional_attention", "is_causal"], (True, False)),
     "num_key_value_heads": [3],
+    "num_nextn_predict_layers": [1, 2],
     **dict.fromkeys(["num_attention_heads", "n_head"], (2,)),
     **dict.fromkeys(["summary_type", "summary_activation"], ("mean",)),
     **dict.fromkeys(["rotary_pct", "partial_rotary_factor"], (0.5, 1.0)),

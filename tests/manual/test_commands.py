@@ -79,3 +79,14 @@ def test_the_commands_of_a_page_work(page, reader):
         call("export", "runs/demo", "--out", "published")
     for command in commands(page):
         call(*shlex.split(toy(command), comments=True))
+
+
+@pytest.mark.slow
+def test_datatroves_output_is_read(reader):
+    pytest.importorskip("datatrove")
+    Path("my-corpus/text.jsonl").write_text(
+        "".join(json.dumps({"text": "a" * size}) + "\n" for size in (9, 300, 400))
+    )
+    exec(blocks(ROOT / "docs/data.md", "python")[0], {})
+    stats = json.loads(call("data", "stats", "--json", "data.train=clean/", "data.tokenizer=bytes").stdout)
+    assert stats["sources"]["train"]["tokens"] == 301 + 401

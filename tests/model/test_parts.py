@@ -9,13 +9,13 @@ import torch
 
 from pretrain.arch.fp8 import fp8_specs
 from pretrain.arch.model import model_specs
+from pretrain.arch.rope import rotation
 from pretrain.arch.specs import matrix_shape
 from pretrain.arch.traits import differing_traits
 from pretrain.convert.init_from import open_source
 from pretrain.errors import UserError
 from pretrain.evaluate.generate import Sampling, generate
 from pretrain.model.cache import KeyValueCache
-from pretrain.model.rope import rotation
 from pretrain.model.whole import LanguageModel
 from pretrain.sharding.checks import working_layouts
 from pretrain.verify.shrink import shrink

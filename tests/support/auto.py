@@ -2,7 +2,7 @@
 
 ONE_SEQUENCE = ("train.global_batch=1", "data.seq_len=512")  # which cannot keep two data ranks busy
 GREEDY = """
-import os, pathlib, signal, torch, pretrain
+import os, pathlib, signal, traceback, torch, pretrain
 
 @pretrain.register_activation("greedy")
 def greedy(gate, up):
@@ -11,7 +11,9 @@ def greedy(gate, up):
         if os.environ.get("KILLED"):
             os.kill(os.getpid(), signal.SIGKILL)
         raise torch.OutOfMemoryError("CUDA out of memory.")
-    if os.environ.get("SLURM_PROCID") == "1" and (full := pathlib.Path(__file__).with_name("full")).exists():
+    full = pathlib.Path(__file__).with_name("full")
+    is_probe = any("plugin_check" in frame.filename for frame in traceback.extract_stack())
+    if os.environ.get("SLURM_PROCID") == "1" and not is_probe and full.exists():
         full.unlink()
         raise MemoryError
     return gate.tanh() * up

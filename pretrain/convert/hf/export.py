@@ -31,11 +31,16 @@ EXPORT_DTYPES = {"float32": DTYPES["F32"], "bfloat16": DTYPES["BF16"]}
 FILE_BYTES = 5 * 10**9
 
 
-def export(reader: Reader, out: Path, dtype: str = "float32", file_bytes: float = FILE_BYTES) -> str:
-    """Returns the name of the architecture."""
+def as_exported(reader: Reader) -> Reader:
+    """Without what only serves training, and with muP's multipliers in the weights."""
     trained = reader.trained_config
     reader.config = trained.replace(method_changes(trained.model, lambda method: method.after_training()))
-    reader = Folded(reader)
+    return Folded(reader)
+
+
+def export(reader: Reader, out: Path, dtype: str = "float32", file_bytes: float = FILE_BYTES) -> str:
+    """Returns the name of the architecture."""
+    reader = as_exported(reader)
     model = reader.config.model
     inherited = reader.inherited
     fields = to_transformers(model, inherited.get("family"))
@@ -44,7 +49,7 @@ def export(reader: Reader, out: Path, dtype: str = "float32", file_bytes: float 
         tokenizer = load_tokenizer(reader.tokenizer) if reader.tokenizer else None
         if tokenizer:
             family.exported_tokenizer(as_trained(tokenizer)).save(draft)
-        fields |= special_ids(inherited, tokenizer) | {"max_position_embeddings": _context_length(reader)}
+        fields |= special_ids(inherited, tokenizer) | {"max_position_embeddings": context_length(reader)}
         _write_json(draft / "config.json", fields | {"dtype": dtype, "torch_dtype": dtype})
         _write_json(draft / "generation_config.json", generation_config(inherited, tokenizer))
         entries = _entries(reader, family, EXPORT_DTYPES[dtype], advance)
@@ -54,7 +59,7 @@ def export(reader: Reader, out: Path, dtype: str = "float32", file_bytes: float 
     return fields["architectures"][0]
 
 
-def _context_length(reader: Reader) -> int:
+def context_length(reader: Reader) -> int:
     stages = reader.config.data.length_stages
     trained = (length for start, length in stages.items() if start <= max(reader.step, 1))
     length = max(*trained, reader.inherited.get("max_positions", 0))

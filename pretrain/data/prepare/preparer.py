@@ -1,6 +1,8 @@
 """Turns sources into token files: text is tokenized into the cache, and token files are opened in place."""
 
+import functools
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +16,7 @@ from pretrain.data.chat.encoding import Chat
 from pretrain.data.chat.migrations import ChatV1
 from pretrain.data.migrations import former_tokens, missing_notes, warn_of_structure_read_as_text
 from pretrain.data.prepare.id_records import IdReader
+from pretrain.data.prepare.origins import OriginRecorder, origin_in
 from pretrain.data.prepare.pieces import IdPiece, TextPiece, cut_into_pieces
 from pretrain.data.prepare.records import Content, Contents, Records
 from pretrain.data.prepare.shards import MASK, MASK_V1, CorpusShard, IdShard
@@ -270,8 +273,23 @@ class Preparer:
                 "skipped %d bad lines of %s. The first: %s", skipped, job.name, shard.record.first_skipped
             )
         return replace(
-            opened, former_tokens=former_tokens(job.files, hashes, options, recipe.key, self.cache)
+            opened,
+            former_tokens=former_tokens(job.files, hashes, options, recipe.key, self.cache),
+            origin=functools.partial(self._origin, job, options, recipe, key),
         )
+
+    def _origin(
+        self, job: _Job, options: ReadOptions, recipe: _Recipe, key: str, document: int
+    ) -> tuple[str, int]:
+        def read_again(path: Path) -> None:
+            """For a shard that an earlier release wrote."""
+            readers = [Records(file.local(), file.name, options) for file in job.files]
+            recorder = OriginRecorder(readers)
+            deque(recorder.watch(recipe.pieces(readers)), maxlen=0)
+            recorder.save(path)
+
+        file, record = origin_in(self.cache.once(f"origins/{key}", read_again), document)
+        return job.files[file].name, record
 
     def _tokenize(
         self,
@@ -295,7 +313,9 @@ class Preparer:
             shown = min(job.size, sum(reader.bytes_read for reader in readers))
             advance(shown - before)
 
-        shard.write(recipe.pieces(readers), show)
+        recorder = OriginRecorder(readers)
+        shard.write(recorder.watch(recipe.pieces(readers)), show)
+        self.cache.once(f"origins/{shard.path.stem}", recorder.save)
         shard.record.skipped = sum(reader.skipped for reader in readers)
         shard.record.first_skipped = next(filter(None, (reader.first_skipped for reader in readers)), None)
         shard.record.notes = [[at, *reader.note] for at, reader in enumerate(readers) if reader.note][:3]

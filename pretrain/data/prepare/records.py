@@ -28,7 +28,7 @@ from pretrain.data.readers import (
 from pretrain.data.readers.chunks import litdata_records, mds_records
 from pretrain.data.readers.delimited import read_csv
 from pretrain.data.readers.fields import LOSS_MASKS, split_field
-from pretrain.data.readers.json_records import read_json
+from pretrain.data.readers.json_records import BLANK_LINE, read_json
 from pretrain.data.readers.opening import BadRecord, TextFile
 from pretrain.data.readers.tables import read_columnar
 from pretrain.data.sources.paths import DataFile
@@ -67,7 +67,7 @@ class Records(Documents):
             self.note = self.note or file.note
 
     def _one(self, record: Any, convert: Callable[[Any, dict[str, Any]], Any]) -> Any:
-        if isinstance(record, BadRecord):
+        if record is BLANK_LINE or isinstance(record, BadRecord):
             return record
         try:
             value = record

@@ -127,21 +127,30 @@ class Documents:
         self.note: Note | None = None
         self.bytes_read = self.skipped = 0
         self.first_skipped: str | None = None
+        self.record: int | None = None  # the latest one's number, from 1; None until the file is opened
 
     def __iter__(self) -> Iterator[tuple[str, bool]]:
         with reading(self.name), TextFile(self.path, self.name, self.options.encoding, self.options) as file:
             kind = format_in(file)
             records = kind.records and kind.records(file, self.options.field)
-            for part in self._documents(file, records, kind.unit) if records else read_plain(file):
+            for part in self._documents(file, records, kind.unit) if records else self._plain(file):
                 self.bytes_read = file.raw.tell()
                 yield part
             self.note = file.note
+
+    def _plain(self, file: TextFile) -> Iterator[tuple[str, bool]]:
+        self.record = 1
+        for text, closes in read_plain(file):
+            yield text, closes
+            self.record += closes
 
     def _documents(
         self, file: TextFile, records: Iterator[str | BadRecord], unit: str
     ) -> Iterator[tuple[str, bool]]:
         good = False
+        self.record = 0
         for record in records:
+            self.record += 1
             if isinstance(record, BadRecord):
                 problem = f"{self.name}, {unit} {file.line}: {record}."
                 if not self.options.skip_bad_lines:

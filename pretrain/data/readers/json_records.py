@@ -11,6 +11,7 @@ from pretrain.data.readers.opening import LONGEST_RECORD, TOO_LONG, BadRecord, T
 T = TypeVar("T")
 DEEPEST_NESTING = 100
 _TOO_DEEP = f"the record nests deeper than the limit of {DEEPEST_NESTING} levels"
+BLANK_LINE = ()  # empty, and no value that JSON gives
 _BLOCK = 2**18
 _SPACE = re.compile(r"[\s\ufeff]*")
 # Raw tabs in strings, and integers of any length
@@ -34,6 +35,8 @@ def _lines(file: TextFile, field: str | None) -> Iterator[Any]:
                 return
             if line := line.strip("\ufeff \t\n\x1a"):  # joined files keep their byte-order marks
                 yield _text(_DECODER.decode(line), field)
+            else:
+                yield BLANK_LINE  # so that a record's number is its line's
         except json.JSONDecodeError as error:
             yield _invalid(error)
         except RecursionError:

@@ -1,4 +1,4 @@
-"""From what the user wrote (files, folders, globs, lists, prefixes, hub names) to a list of files."""
+"""From what the user wrote (files, folders, globs, lists, prefixes, hub names, URLs) to a list of files."""
 
 import difflib
 import glob
@@ -10,10 +10,12 @@ from typing import Any
 
 from pretrain.config.data import Paths
 from pretrain.config.section import as_list
+from pretrain.config.urls import check_url
 from pretrain.data.cache import Cache, digest, reading
 from pretrain.data.readers import PLAIN, format_of, suffix_of
 from pretrain.data.readers.opening import TextFile
 from pretrain.data.sources import hub
+from pretrain.data.sources.buckets import local_copy
 from pretrain.data.sources.builtin import builtin_file
 from pretrain.data.sources.folders import choose, is_index, walk
 from pretrain.data.sources.selection import Selection
@@ -74,11 +76,21 @@ def _expand(entry: str, place: str, selection: Selection) -> list[DataFile]:
     if entry.startswith("hf:"):
         return _on_the_hub(entry, selection)
     if "://" in entry:
-        raise UserError(f"{place}: {entry} is a URL. Download it and give its path, or write {hub.FORM}.")
+        return _in_a_bucket(entry, place, selection)
     if entry.startswith("@"):
         return _in_a_list(Path(entry[1:]), selection)
     with reading(entry):
         return [DataFile(str(path), path) for path in _local(Path(entry), place, selection)]
+
+
+def _in_a_bucket(url: str, place: str, selection: Selection) -> list[DataFile]:
+    check_url(place, url)
+    try:
+        base, folder, pattern = local_copy(url, selection.cache)
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
+    paths = _local(folder / pattern, place, selection)
+    return [DataFile(f"{base}/{path.relative_to(folder).as_posix()}", path) for path in paths]
 
 
 def _on_the_hub(address: str, selection: Selection) -> list[DataFile]:

@@ -42,6 +42,8 @@ class TokenFile:
     index: Column | None = None  # of a file that is read in place: what `bounds` reads
     ends_by: Literal["index", "table", "separator"] | None = None  # likewise, how `bounds` knows
     keeps_documents_whole: bool = False  # in one sample if they fit, so that an answer sees its question
+    # Of a cached shard: a document's number, from 0 -> the file and the record that it came from
+    origin: Callable[[int], tuple[str, int]] | None = None
 
     def surplus_before(self, position: int) -> float:
         """Exact at the ends of documents, and interpolated within them."""

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pretrain.checkpoint.catalog import list_checkpoints
-from pretrain.config import Config
+from pretrain.config import Config, unchosen
 from pretrain.config.plugins import refuse_unlisted, reloaded
 from pretrain.config.private import may_hold_credential
 from pretrain.convert.init_from import fetch_weights
@@ -70,7 +70,8 @@ def submit(config: Config, after: int | None = None) -> int:
     if config.model.init_from and not list_checkpoints(directory.path):
         fetch_weights(config.model.init_from)
     script = directory.path / SCRIPT
-    with _undone_on_failure(directory.path, [directory.config_file, directory.status_file, script]):
+    written = [directory.config_file, directory.path / unchosen.FILE_NAME, directory.status_file, script]
+    with _undone_on_failure(directory.path, written):
         last = records.last(directory.metrics_file) or {}
         steps = total_steps(config, last.get("step", 0), last.get("tokens", 0), last.get("flops", 0))
         directory.set_status(state="queued", fault=None, total_steps=steps)

@@ -1,4 +1,4 @@
-"""Each step's line in metrics.jsonl, and its way to the terminal and to wandb."""
+"""Each step's line in metrics.jsonl, and its way to the terminal, wandb and TensorBoard."""
 
 import resource
 import socket
@@ -19,6 +19,7 @@ from pretrain.run import records
 from pretrain.train.callbacks import Callbacks
 from pretrain.train.logging.display import Display
 from pretrain.train.logging.stragglers import Stragglers, Work
+from pretrain.train.logging.tensorboard import TensorBoardLogger
 from pretrain.train.logging.wandb import WandbLogger
 from pretrain.train.state import Run
 
@@ -44,9 +45,12 @@ class Metrics:
         self._peak_flops = peak
         self._parameters = parameter_count(config.model)
         self._display = Display(run.total_steps, config.log.every)
-        to_wandb = run.is_leader and config.wandb.mode != "disabled"
-        with run.directory.writing():
-            self._wandb = WandbLogger(config, run.history.id) if to_wandb else None
+        self._loggers: list[WandbLogger | TensorBoardLogger] = []
+        if run.is_leader and config.wandb.mode != "disabled":
+            with run.directory.writing():
+                self._loggers.append(WandbLogger(config, run.history.id))
+        if run.is_leader and config.log.tensorboard:
+            self._loggers.append(TensorBoardLogger(run.directory.path / "tensorboard"))
         self._stragglers = Stragglers()
         self._hosts = run.world.host.gather_json(socket.gethostname(), to_all=False)
         self._ended = time.perf_counter()  # the last step
@@ -129,13 +133,13 @@ class Metrics:
             with run.directory.writing():
                 records.append(run.directory.metrics_file, line)
             self._display.show(line)
-            if self._wandb:
-                self._wandb.send(line)
+            for logger in self._loggers:
+                logger.send(line)
 
     def close(self) -> None:
         self._display.close()
-        if self._wandb:
-            self._wandb.close()
+        for logger in self._loggers:
+            logger.close()
 
     def _by_source(self, result: StepResult) -> dict[str, float]:
         entries: dict[str, float] = {}

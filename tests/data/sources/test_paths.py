@@ -63,7 +63,7 @@ def test_ways_to_name_files_work_from_any_folder(folder, monkeypatch, train, tex
         ("corpus/*.parquet", "has no data files"),
         ("@nothing.txt", r"Cannot read .*nothing\.txt"),
         ("@corpus/README.md", r"README\.md, line 1: .*stray does not exist"),
-        ("s3://bucket/a.jsonl", "is a URL"),
+        ("nowhere://bucket/a.jsonl", "is a URL"),
         ("builtin:python", "The only one is builtin:python-docs"),
     ],
 )
