@@ -3,10 +3,11 @@
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pretrain.checkpoint.manifest import MANIFEST
+from pretrain.checkpoint.damage import DamagedCheckpoint
+from pretrain.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from pretrain.config.urls import check_url, is_url
 from pretrain.data.cache import Cache
 from pretrain.data.stores import Folder, Listing
@@ -25,6 +26,15 @@ def complete_steps(objects: Listing) -> list[int]:
     return sorted((int(match[1]) for match in map(_STEP_MANIFEST.fullmatch, objects) if match), reverse=True)
 
 
+def newest_manifest(run: Folder, objects: Listing) -> Manifest | None:
+    """Of those that are not damaged."""
+    for step in complete_steps(objects):
+        with tempfile.TemporaryDirectory() as scratch, suppress(DamagedCheckpoint):
+            run.download(step_folder(step) + MANIFEST, Path(scratch, MANIFEST))
+            return read_manifest(Path(scratch))
+    return None
+
+
 def local_source(source: str) -> str:
     """A URL's transformers model, checkpoint or run's newest checkpoint, as a folder in the default cache."""
     if not is_url(source):
@@ -32,8 +42,8 @@ def local_source(source: str) -> str:
     check_url("The model", source)
     folder = Folder(source)
     objects = folder.objects()
-    if steps := complete_steps(objects):
-        folder = Folder(f"{folder.url}/{step_folder(steps[0])}")
+    if manifest := newest_manifest(folder, objects):
+        folder = Folder(f"{folder.url}/{step_folder(manifest.step)}")
         objects = folder.objects()
     if MANIFEST not in objects and "config.json" not in objects:
         raise UserError(f"The URL {source} holds no whole checkpoint, and no transformers model.")

@@ -4,7 +4,7 @@ import re
 
 from pretrain.errors import UserError
 
-_SIGNATURE = re.compile(r"\?.*=")  # a question mark alone is a glob's
+_SIGNATURE = re.compile(r"\?[^/]*=")  # a question mark alone is a glob's
 
 
 def is_url(text: str) -> bool:

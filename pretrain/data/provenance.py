@@ -55,7 +55,7 @@ def _all_ends(file: TokenFile) -> np.ndarray:
 
 def document_at(file: TokenFile, position: int) -> Document:
     """Of one token, counted in the file."""
-    name = file.name
+    name = file.url or file.name
     record = None
     if file.origin:
         name, record = file.origin(bisect.bisect_right(file.columns[".ends"], position))

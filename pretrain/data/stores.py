@@ -12,7 +12,7 @@ from typing import Any
 from pretrain.console import progress_bar
 from pretrain.data.cache import Cache, digest
 from pretrain.errors import Failure, MachineFault, UserError
-from pretrain.files import sync
+from pretrain.files import publish, sync
 
 TRANSFERS_AT_ONCE = 8
 _EXTRAS = {
@@ -39,7 +39,8 @@ class Folder:
         scheme = url.partition("://")[0]
         if scheme not in (*_EXTRAS, "file"):
             raise UserError(f"{url} is a URL of a kind that is not read. Use s3://, gs://, az:// or a path.")
-        options = {"auto_mkdir": True} if scheme == "file" else {"use_listings_cache": False}
+        self._is_local = scheme == "file"
+        options = {"auto_mkdir": True} if self._is_local else {"use_listings_cache": False}
         try:
             self._store, self._path = fsspec.url_to_fs(self.url, **options)
         except ImportError:
@@ -93,7 +94,12 @@ class Folder:
         """One after another, in this order. An object appears only when it is whole."""
         for name, path in files.items():
             with self._reporting(f"upload {name} to"):
-                self._store.put_file(str(path), self._place(name))
+                if self._is_local:  # a file grows as it is written, unlike an object
+                    draft = self._place(f"{name}.partial")
+                    self._store.put_file(str(path), draft)
+                    publish(Path(draft), Path(self._place(name)))
+                else:
+                    self._store.put_file(str(path), self._place(name))
 
     def rename(self, name: str, new_name: str) -> None:
         with self._reporting(f"rename {name} in"):

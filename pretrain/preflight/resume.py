@@ -1,11 +1,10 @@
 """The config that `--resume` starts from."""
 
-import tempfile
 from pathlib import Path
 
 from pretrain.checkpoint.catalog import find_checkpoint, list_checkpoints
 from pretrain.checkpoint.manifest import MANIFEST, read_manifest
-from pretrain.checkpoint.remote import complete_steps, step_folder
+from pretrain.checkpoint.remote import newest_manifest
 from pretrain.config import Config
 from pretrain.config.urls import check_url, is_url
 from pretrain.data.stores import Folder
@@ -44,9 +43,6 @@ def _mirrored_config(url: str, new_dir: str | None) -> Config:
     if not new_dir:
         raise UserError(f"{url} is a URL, and its run needs a directory. Add run.dir=runs/NAME.")
     store = Folder(url)
-    if not (steps := complete_steps(store.objects())):
+    if not (manifest := newest_manifest(store, store.objects())):
         raise UserError(f"{url} mirrors no run. To start from one checkpoint, give checkpoint.load={url}.")
-    with tempfile.TemporaryDirectory() as scratch:
-        store.download(step_folder(steps[0]) + MANIFEST, Path(scratch, MANIFEST))
-        config = read_manifest(Path(scratch)).config
-    return config.replace({"run.dir": new_dir, "checkpoint.mirror": url})
+    return manifest.config.replace({"run.dir": new_dir, "checkpoint.mirror": url})

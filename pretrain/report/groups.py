@@ -43,6 +43,13 @@ class Group:
     def estimate(self) -> Estimate:
         return mean_of(list(self.scores.values()))
 
+    def versus(self, best: "Group") -> Estimate:
+        """Runs that are under way compare only at the same step, so otherwise there is no interval."""
+        gap = difference(self.scores, best.scores)
+        runs = [run for group in (self, best) for run in group.runs if run not in group.left_out]
+        is_fair = all(run.state == "done" for run in runs) or len({run.step for run in runs}) == 1
+        return gap if is_fair else Estimate(gap.mean)
+
     def by_set(self) -> dict[str, float]:
         """The mean loss of each validation set."""
         runs = [run for run in self.runs if run not in self.left_out]
@@ -115,7 +122,7 @@ def as_json(groups: Sequence[Group]) -> list[dict[str, Any]]:
         entry = {"differences": group.differences, "seeds": list(group.scores), **group.estimate._asdict()}
         entry["validation"] = group.by_set()
         if group is not groups[0]:
-            entry["versus_best"] = difference(group.scores, groups[0].scores)._asdict()
+            entry["versus_best"] = group.versus(groups[0])._asdict()
         entries.append(entry)
     return entries
 
@@ -126,7 +133,7 @@ def as_rows(groups: Sequence[Group], metric: str) -> list[list[str]]:
     rows = [["group", "seeds", f"mean {metric} (95%)", *sets, "versus the best", ""]]
     for group in groups:
         losses = [f"{group.by_set()[name]:.4f}" if name in group.by_set() else "-" for name in sets]
-        gap = difference(group.scores, groups[0].scores)
+        gap = group.versus(groups[0])
         versus = ["", "best"] if group is groups[0] else [gap.text("+"), _verdict(gap)]
         rows.append([group.label, str(len(group.scores)), group.estimate.text(), *losses, *versus])
     return rows
@@ -146,6 +153,9 @@ def notes_on(groups: Sequence[Group]) -> list[str]:
         for group in groups
         if group.left_out
     ]
+    unfinished = [run for group in groups for run in group.runs if run.state not in ("done", "failed")]
+    if unfinished and len({run.step for group in groups for run in group.runs}) > 1:
+        notes.append("Some runs are not done, and their losses are of different steps.")
     if any(len(group.scores) == 1 for group in groups):
         notes.append("One seed gives no interval. To tell a gain from noise, sweep train.seed=0,1,2.")
     return notes

@@ -14,6 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pretrain.checkpoint.catalog import checkpoint_dir, draft_of, list_checkpoints
+from pretrain.checkpoint.damage import DamagedCheckpoint
+from pretrain.checkpoint.describe import describe
 from pretrain.checkpoint.manifest import MANIFEST, read_complete
 from pretrain.checkpoint.remote import complete_steps, step_folder
 from pretrain.config import Config
@@ -71,13 +73,14 @@ def restoring(config: Config, directory: RunDirectory) -> Iterator[None]:
         with suppress(OSError):
             (directory.path / "checkpoints").rmdir()
         raise UserError(
-            f"{error}\nThat run is the one in {url}. A new run needs another checkpoint.mirror."
+            f"{error}\nThe run came from {url}. A new one needs another checkpoint.mirror too."
         ) from None
 
 
 def _restore(store: Folder, directory: RunDirectory) -> list[Path]:
     objects = store.objects()
     rolled_back = _rolled_back(directory)
+    is_damaged = False
     for step in complete_steps(objects):
         if rolled_back and _stored_manifest(store, step).get("checksum") in rolled_back:
             continue
@@ -87,12 +90,25 @@ def _restore(store: Folder, directory: RunDirectory) -> list[Path]:
         for name in objects:
             if name.startswith(prefix):
                 store.download(name, draft_of(target) / name.removeprefix(prefix))
+        try:
+            describe(draft_of(target), quick=False)  # it reads every byte
+        except DamagedCheckpoint:
+            log.warning(
+                "The checkpoint of step %d in %s is damaged. Trying the one before it.", step, store.url
+            )
+            shutil.rmtree(draft_of(target))
+            is_damaged = True
+            continue
         records = [directory.path / name for name in RECORDS if name in objects]
         records = [path for path in records if not path.exists()]
         publish(draft_of(target), target)
         for path in records:
             store.download(path.name, path)
         return [target, *records]
+    if is_damaged:
+        raise UserError(
+            f"All checkpoints in {store.url} are damaged. A new run needs another checkpoint.mirror."
+        )
     return []
 
 

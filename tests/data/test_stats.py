@@ -1,5 +1,6 @@
 """`data stats` and `data show` against what was planted."""
 
+import gzip
 import json
 import random
 import shutil
@@ -133,3 +134,26 @@ def test_eval_breaks_its_loss_down(place):
         "held.jsonl, record 3"
         in call("eval", place.folder / "a", "--by-document").stdout.split("worst")[1].split("\n")[1]
     )
+
+
+def test_a_shared_prompt_is_no_leak(tmp_path):
+    def write(path, answers):
+        prompt = list(range(100, 160))
+        records = ({"input_ids": prompt + ids, "labels": [-100] * 60 + ids} for ids in answers)
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("\n".join(map(json.dumps, records)))
+        return path
+
+    write(tmp_path / "data/a.jsonl", [list(range(20)), [7, 8]])
+    held_out = write(tmp_path / "held.jsonl", [list(range(30, 50)), [9], list(range(19)), [7, 8]])
+    report = stats(tmp_path, f"data.validation={held_out}", "data.text_field=input_ids")
+    assert [leak["record"] for leak in report["validation"]["validation"]["leaks"]] == [3, 4]
+
+
+def test_new_boundaries_give_new_figures(tmp_path):
+    (tmp_path / "data").mkdir()
+    np.arange(8, dtype="<u2").tofile(tmp_path / "data/a.npy")
+    for ends in ([2, 4, 8], [3, 8]):
+        rows = "".join(f"0,{end},id,file,0\n" for end in ends)
+        (tmp_path / "data/a.csv.gz").write_bytes(gzip.compress(rows.encode()))
+        assert stats(tmp_path)["sources"]["train"]["documents"] == len(ends)

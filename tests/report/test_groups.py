@@ -6,6 +6,7 @@ import pytest
 from scipy import stats
 
 from pretrain.report.groups import difference, mean_of
+from pretrain.run.directory import RunDirectory
 from tests.report.test_compare import compare, finished
 from tests.report.test_report import charts, made_up_run, points, report, shapes
 from tests.support.runs import call, told_once
@@ -108,3 +109,12 @@ def test_a_sweep_varies_whole_files(place, monkeypatch):
     assert "--multirun" in told_once(place.train("t", "a.yaml,b.yaml", status=2))
     watched = call("status", place.folder / "s", "--watch").stdout.splitlines()
     assert [line.split()[:3] for line in watched[1:]] == [["a.yaml", "done", "5"], ["b.yaml", "done", "5"]]
+
+
+def test_a_group_that_is_still_training_gets_no_verdict(tmp_path):
+    for seed in range(2):
+        keys = {"optim.lr": 0.5, "train.seed": seed}
+        run = made_up_run(tmp_path / f"early-{seed}", [{"step": 2, "val_loss": 5 + seed / 99}], **keys)
+        RunDirectory(run).set_status(state="stopped")
+    assert compare(sweep(tmp_path))["groups"][-1]["versus_best"]["low"] is None
+    assert "different steps" in call("compare", tmp_path).stderr

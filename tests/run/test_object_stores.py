@@ -144,6 +144,19 @@ def test_a_rolled_back_step_is_not_resumed_from(place, s3, bucket):
     assert place.saved("b") == [4] and place.state("b") == place.state("a", 4)
 
 
+@pytest.mark.parametrize("name", ["manifest.json", "rank-00000.safetensors"])
+def test_a_damaged_copy_gives_way_to_the_one_before(place, name):
+    keys = (f"checkpoint.mirror=file://{place.folder}/copy", "checkpoint.every=4")
+    place.train("a", *keys)
+    file = place.folder / "copy/checkpoints/step-00000008" / name
+    file.write_bytes(file.read_bytes()[:-9] + bytes(9))
+    assert (
+        "step 8 in"
+        in call("train", "--resume", f"file://{place.folder}/copy", f"run.dir={place.folder}/b").stderr
+    )
+    assert place.state("b") == place.state("a")
+
+
 def test_a_model_goes_out_and_comes_back(place, s3, bucket):
     place.train("a", "train.precision=fp32")
     call("export", place.folder / "a", "--out", f"{bucket}/model")

@@ -10,6 +10,7 @@ from typing import Any
 
 from pretrain.config import Config
 from pretrain.config.data import HOW_TO_BRANCH
+from pretrain.config.urls import is_url
 from pretrain.console import log, progress_bar
 from pretrain.data.cache import Busy, Cache, digest, stamp
 from pretrain.data.chat.encoding import Chat
@@ -119,6 +120,8 @@ class Preparer:
                             path, dtype, self.tokenizer, self.vocab_size, self.cache, whole
                         )
                         job.result = self._with_mask(job.result, source.name, whole)
+                        if is_url(job.name):
+                            job.result = replace(job.result, url=job.name)
                         advance(job.size)
                     else:
                         if (content := contents.of(job.files[0])) not in recipes:

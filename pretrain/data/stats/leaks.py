@@ -62,11 +62,16 @@ def _documents(name: str, stream: Stream, tokenizer: Tokenizer) -> Iterator[Held
     for start, end in itertools.pairwise(edges):
         ids = np.empty(end - start, np.int64)
         stream.read(start, ids)
-        text = ids[int(ids[0] in marks) : len(ids) - int(ids[-1] in marks)]
-        if len(text) < NGRAM:
-            yield HeldOut(name, start, np.array([hash_of(ids)], np.uint64), True)
+        text = slice(int(ids[0] in marks), len(ids) - int(ids[-1] in marks))
+        hashes = window_hashes(ids[text])
+        if stream.is_masked and len(hashes):  # a chat template's own words are in every conversation
+            scored = np.ones(len(ids), bool)
+            stream.unscore(start, scored)
+            hashes = hashes[np.lib.stride_tricks.sliding_window_view(scored[text], NGRAM).all(1)]
+        if len(hashes):
+            yield HeldOut(name, start, hashes, False)
         else:
-            yield HeldOut(name, start, window_hashes(text), False)
+            yield HeldOut(name, start, np.array([hash_of(ids)], np.uint64), True)
 
 
 def validation_parts(sets: Mapping[str, Stream], tokenizer: Tokenizer) -> Iterator[list[HeldOut]]:

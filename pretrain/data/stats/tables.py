@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from pretrain.data.cache import Cache, digest, read_record, write_record
+from pretrain.data.cache import Cache, digest, read_record, stamp, write_record
 from pretrain.data.provenance import document_ends
 from pretrain.data.tokenizer.vocabulary import Tokenizer
 from pretrain.data.tokens.columns import WINDOW
@@ -23,7 +23,10 @@ def hash_of(ids: np.ndarray) -> int:
 
 
 def identity(file: TokenFile, tokenizer: Tokenizer) -> list[object]:
-    return [file.content_hash, file.tokens.path.name, file.tokens.size, tokenizer.fingerprint]
+    """A token file's hash leaves out the file beside it that has its documents' ends."""
+    index = None if file.index is None else stamp(file.index.path)
+    table = stamp(file.tokens.path.with_suffix(".csv.gz")) if file.ends_by == "table" else None
+    return [file.content_hash, file.tokens.path.name, file.tokens.size, tokenizer.fingerprint, index, table]
 
 
 class DocumentTable:

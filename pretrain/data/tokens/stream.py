@@ -42,6 +42,7 @@ class TokenFile:
     index: Column | None = None  # of a file that is read in place: what `bounds` reads
     ends_by: Literal["index", "table", "separator"] | None = None  # likewise, how `bounds` knows
     keeps_documents_whole: bool = False  # in one sample if they fit, so that an answer sees its question
+    url: str | None = None  # of a token file that was downloaded
     # Of a cached shard: a document's number, from 0 -> the file and the record that it came from
     origin: Callable[[int], tuple[str, int]] | None = None
 
