@@ -66,3 +66,13 @@ def test_the_training_loop_adds_no_sync_to_a_step(corpus):
     assert long["syncs"] - short["syncs"] == 20
     assert long["replays"] - short["replays"] == 2 * 20
     assert long["captures"] == short["captures"]
+
+
+def test_a_spike_is_traced_between_the_two_graphs(corpus, monkeypatch):
+    thresholds = iter([1e9, 1e9, 1e9, -1, 1e9, 1e9])
+    monkeypatch.setattr("pretrain.train.guard.spike_threshold", lambda *_: next(thresholds))
+    monkeypatch.setattr("pretrain.train.guard.any", lambda tokens: True, raising=False)  # every read gives 0
+    with counting() as counts:
+        log = call("train", "+experiment=tiny", *corpus, "train.steps=6", "run.dir=runs/a").stderr
+    assert "spiked" in log and "eagerly" not in log and not faults(counts)
+    assert counts["replays"] >= 2 * 4
