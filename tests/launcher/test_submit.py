@@ -112,7 +112,7 @@ def test_status_and_stop_of_a_run_on_this_machine(place):
     assert (stopped["state"], stopped["checkpoint"]) == ("stopped", stopped["step"])
     assert stopped["loss"] == place.column("a", "loss")[-1]
     assert "not running" in call("stop", place.folder / "a").stderr
-    assert "such as" in told_once(call("status", place.folder, status=2))
+    assert "such as" in told_once(call("stop", place.folder, status=2))
 
     place.run("a").set_status(state="failed", error="bad \x1b[2J file")
     shown = call("status", place.folder / "a").stdout
