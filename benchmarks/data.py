@@ -1,4 +1,4 @@
-"""Speed and memory of the data path: python benchmarks/data.py {speed,memory,loader,open} [options]
+"""Speed and memory of the data path: python benchmarks/data.py {speed,memory,stats,loader,open} [options]
 
 Every figure is the wall time or peak memory of a fresh process, start-up included, unless it says otherwise.
 """
@@ -108,6 +108,16 @@ def memory(options: argparse.Namespace) -> None:
         print(f"{path.name:<12}{result['megabytes']:5.0f} MB peak{result['seconds']:6.1f} s", flush=True)
 
 
+def stats(options: argparse.Namespace) -> None:
+    """A hundredth is held out. The text repeats, so all of that has leaked, which is the slowest case."""
+    path = corpus(options, options.megabytes)
+    prepared = prepare(options, path)
+    keys = [f"data.train={path}", f"data.tokenizer={options.tokenizer}", f"data.cache={options.folder}/cache"]
+    measured = timed("-m", "pretrain", "data", "stats", "--json", *keys, "data.holdout=0.01")
+    for name, result in {"data prepare": prepared, "data stats": measured}.items():
+        print(f"{name:<14}{result['seconds']:6.1f} s{result['megabytes']:6.0f} MB")
+
+
 def one_core() -> None:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 
@@ -162,12 +172,12 @@ def open_large(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"speed": speed, "memory": memory, "loader": loader, "open": open_large}
+    parts = {"speed": speed, "memory": memory, "stats": stats, "loader": loader, "open": open_large}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--text", type=Path, nargs="+", help="JSON Lines files; default: builtin:python-docs")
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a hub name")
-    parser.add_argument("--megabytes", type=int, default=100, help="for speed")
+    parser.add_argument("--megabytes", type=int, default=100, help="for speed and stats")
     parser.add_argument(
         "--map-processes", type=int, nargs="*", default=[0, os.cpu_count()], help="0: threads"
     )

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from pretrain import console
 from pretrain.cli import status
 from pretrain.report import goodput
 from pretrain.run import records
@@ -91,3 +92,12 @@ def test_tensorboard_gets_the_metrics_through_a_resume(place):
                 losses[event.step] = scalars[0]
             data = data[16 + size :]
     assert losses == pytest.approx(dict(enumerate(place.column("a", "loss"), 1)))
+
+
+def test_a_terminal_gets_live_views(place, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(console.console, "_force_terminal", True)
+    assert "Done" in place.train("a").stderr
+    shown = call("status", place.folder / "a", "--watch").stdout
+    assert "8 of 8" in shown and "\x1b[" in shown

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import pretrain
+from pretrain.convert.gguf_file import _splitting
+from pretrain.errors import UserError
 from tests.support.runs import call, told_once, write_text
 
 KEYS = ("model.dim=32", "model.heads=4", "model.kv_heads=2", "model.ffn_dim=64", "data.tokenizer=bpe:290")
@@ -31,6 +33,43 @@ def test_transformers_reads_the_same_model(place, tied):
     torch.testing.assert_close(
         theirs(ids).logits, pretrain.load_model(place.folder / "a")(ids), atol=1e-4, rtol=0
     )
+
+
+def test_scaled_rope_is_written_as_a_divisor_of_each_frequency(place):
+    path = exported(place, "model.rope_scaling={rope_type:linear,factor:4}")
+    tensors = {tensor.name: tensor.data for tensor in pytest.importorskip("gguf").GGUFReader(path).tensors}
+    assert tensors["rope_freqs.weight"].tolist() == pytest.approx([4] * 4)
+
+
+@pytest.mark.parametrize(
+    ("steps", "name"),
+    [
+        ([{"type": "Digits", "individual_digits": True}, {"type": "ByteLevel"}], "smollm"),
+        ([{"type": "Split", "behavior": "Isolated", "pattern": {"Regex": "a"}}], None),
+        ([{"type": "Metaspace"}], None),
+    ],
+)
+def test_only_a_splitting_that_llama_cpp_knows_is_named(steps, name):
+    rules = {"model": {"type": "BPE"}, "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+    if name:
+        assert _splitting(rules) == name
+    else:
+        with pytest.raises(UserError, match="would split text"):
+            _splitting(rules)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "model.mlp_bias=true",
+        "model.rope_scaling={rope_type:yarn,factor:2,original_max_position_embeddings:8}",
+    ],
+)
+def test_a_llama_with_other_parts_is_refused(place, key):
+    pytest.importorskip("gguf")
+    place.train("a", key, "train.stop_at=0")
+    words = ("export", place.folder / "a", "--format", "gguf", "--out", place.folder / "a.gguf")
+    assert "does not write" in told_once(call(*words, status=2))
 
 
 def test_what_cannot_be_written_is_refused(place):

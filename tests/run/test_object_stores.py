@@ -4,12 +4,13 @@ import json
 import secrets
 import shutil
 import threading
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from pretrain.data.stores import Folder
-from pretrain.errors import MachineFault
+from pretrain.errors import MachineFault, UserError
 from pretrain.run import mirror
 from tests.support.runs import call, told_once, wait_for
 
@@ -155,6 +156,30 @@ def test_a_damaged_copy_gives_way_to_the_one_before(place, name):
         in call("train", "--resume", f"file://{place.folder}/copy", f"run.dir={place.folder}/b").stderr
     )
     assert place.state("b") == place.state("a")
+
+
+def test_a_mirror_serves_one_run_and_is_never_started_over(place):
+    url = f"checkpoint.mirror=file://{place.folder}/copy"
+    place.train("a", url, "train.stop_at=1")
+    place.train("b", "train.stop_at=1")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mirror, "LAST_ATTEMPTS", 2)
+        patch.setattr(mirror, "PAUSES_S", (0.01, 0.01))
+        assert "holds another run" in place.train("b", url, status=1).stderr
+    (place.folder / "copy/checkpoints/step-00000001/manifest.json").write_text("[")
+    assert "are damaged" in told_once(place.train("c", url, status=2))
+
+
+def test_a_stores_refusal_is_the_users_and_its_silence_the_machines(tmp_path, monkeypatch):
+    store = Folder(f"file://{tmp_path}")
+    with pytest.raises(UserError, match="Cannot read a of"):
+        store.read("a")
+    monkeypatch.setattr(store._store, "find", Mock(side_effect=TimeoutError))
+    with pytest.raises(MachineFault, match="TimeoutError"):
+        store.objects()
+    monkeypatch.setattr("fsspec.url_to_fs", Mock(side_effect=ImportError))
+    with pytest.raises(UserError, match=r"pretrain\[gcs\]"):
+        Folder("gs://bucket")
 
 
 def test_a_model_goes_out_and_comes_back(place, s3, bucket):
