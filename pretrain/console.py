@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -27,8 +28,8 @@ def printable(text: str) -> str:
 
 
 def readable_json(value: object) -> str:
-    """With letters of any script as they are, and only control characters escaped."""
-    text = json.dumps(value, ensure_ascii=False)
+    """With letters of any script as they are, and only control characters escaped, if the output is UTF-8."""
+    text = json.dumps(value, ensure_ascii=not (sys.stdout.encoding or "utf-8").lower().startswith("utf"))
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 

@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import functools
 import importlib
+import io
 import os
 import sys
 import time
@@ -192,4 +193,6 @@ def _tell(failure: Failure) -> int:
 def main() -> None:
     sys.path[:] = installed_path()  # `python -m pretrain` must not import from a checkpoint that it stands in
     limit_spinning()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may lie beyond the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))
