@@ -68,6 +68,17 @@ def start_logging(leader: bool = True) -> None:
 
 
 @contextmanager
+def only_errors_logged() -> Iterator[None]:
+    """For work that is done again, and has told all that there is to tell."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+@contextmanager
 def progress_bar(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
     """Yields a function that advances the bar, which shows only on the leader's terminal."""
     with progress.Progress(

@@ -1,6 +1,5 @@
 """Holds the run directory for one job, and hands the resolved job to its ranks."""
 
-import logging
 import shutil
 import tempfile
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from pretrain.comm.environment import launched_rank
 from pretrain.config import Config
+from pretrain.console import only_errors_logged
 from pretrain.data import handover
 from pretrain.data.cache import read_record, write_record
 from pretrain.data.corpus import Corpus, open_corpus
@@ -65,15 +65,12 @@ def after_preflight(directory: RunDirectory, stop_at: int | None) -> Job:
     config = directory.config().replace({"train.stop_at": stop_at})
     claim = lock.claim_in(directory.lock_file)
     recorded = directory.history()
-    logging.disable(logging.WARNING)  # the launcher has said all there is to say about the data
-    try:
+    with only_errors_logged():  # the launcher has said all there is to say about the data
         if not launched_rank():
             check_checkpoints(directory, recorded)
         config, tokenizer = with_tokenizer(config, directory.tokenizer_dir)
         corpus = _leaders_corpus(directory, claim, config, tokenizer)
         return Job(config, tokenizer, corpus, decide_start(config, recorded), claim)
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _leaders_corpus(

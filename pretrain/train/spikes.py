@@ -1,10 +1,10 @@
 """Traces a loss spike to the rows and documents that caused it. An ordinary step pays nothing for this."""
 
-import logging
 from typing import Any
 
 import numpy as np
 
+from pretrain.console import only_errors_logged
 from pretrain.data.corpus import open_corpus
 from pretrain.data.loader import Loader
 from pretrain.data.provenance import described, losses_by_document
@@ -36,12 +36,8 @@ def worst_rows(run: Run, step: int, usual_loss: float) -> list[dict[str, Any]]:
 
 def _loader_that_knows_files(run: Run, step: int) -> Loader:
     """Ranks are handed the cached tokens alone, without the files that they came from."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # all has been said about the data
-    try:
+    with only_errors_logged():
         corpus = open_corpus(run.config, run.tokenizer, checked=True)
-    finally:
-        logging.disable(disabled)
     if corpus.fingerprint != run.corpus.fingerprint:
         raise Failure("The data has changed.")
     return Loader(run.config, corpus, run.origin_at(step))

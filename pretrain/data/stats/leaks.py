@@ -14,7 +14,6 @@ import numpy as np
 from pretrain.data.cache import Cache, digest
 from pretrain.data.stats.tables import DocumentTable, hash_of, identity
 from pretrain.data.tokenizer.vocabulary import Tokenizer
-from pretrain.data.tokens.columns import WINDOW
 from pretrain.data.tokens.stream import Range, Stream
 from pretrain.files import sync
 
@@ -54,10 +53,7 @@ def window_hashes(ids: np.ndarray) -> np.ndarray:
 
 
 def _documents(name: str, stream: Stream, tokenizer: Tokenizer) -> Iterator[HeldOut]:
-    windows = (
-        stream.bounds(low, min(low + WINDOW + 1, stream.size)) for low in range(0, stream.size, WINDOW)
-    )
-    edges = itertools.chain([0], itertools.chain.from_iterable(windows), [stream.size])
+    edges = itertools.chain([0], stream.document_ends())
     marks = (tokenizer.bos_id, tokenizer.eos_id)
     for start, end in itertools.pairwise(edges):
         ids = np.empty(end - start, np.int64)

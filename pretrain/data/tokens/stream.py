@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -109,12 +109,14 @@ class Stream:
 
     def packing(self, seq_len: int) -> Packing:
         if seq_len not in self._packings:
-            windows = (
-                self.bounds(low, min(low + WINDOW + 1, self.size)) for low in range(0, self.size, WINDOW)
-            )
-            ends = itertools.chain(itertools.chain.from_iterable(windows), [self.size])
-            self._packings[seq_len] = pack_whole(ends, seq_len)
+            self._packings[seq_len] = pack_whole(self.document_ends(), seq_len)
         return self._packings[seq_len]
+
+    def document_ends(self) -> Iterator[int]:
+        """Of the whole stream, read a window at a time."""
+        for low in range(0, self.size, WINDOW):
+            yield from self.bounds(low, min(low + WINDOW + 1, self.size))
+        yield self.size
 
     def spans(self, low: int, high: int) -> list[tuple[TokenFile, int, int, int]]:
         """(file, where it starts in the stream, low and high within it)"""
