@@ -101,9 +101,10 @@ def _restore(store: Folder, directory: RunDirectory) -> list[Path]:
             continue
         records = [directory.path / name for name in RECORDS if name in objects]
         records = [path for path in records if not path.exists()]
+        for path in records:  # first, since a run that has a checkpoint fetches nothing
+            store.download(path.name, draft_of(path))
+            publish(draft_of(path), path)
         publish(draft_of(target), target)
-        for path in records:
-            store.download(path.name, path)
         return [target, *records]
     if is_damaged:
         raise UserError(
