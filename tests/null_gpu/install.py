@@ -21,7 +21,13 @@ NVIDIA_SYMBOL = re.compile(
     r"|p?nccl|nv(?:rtc|ml|shmem|Jit|tx))\w*)(?:@(\S+))?"
 )
 # torch opens these by name while it runs, so its binaries do not list them.
-OPENED_LIBRARIES = ["libnvidia-ml.so.1", "libnvrtc.so.13"]
+OPENED_LIBRARIES = [
+    "libcusolver.so.12",
+    "libnvidia-ml.so.1",
+    "libnvJitLink.so.13",
+    "libnvrtc.so.13",
+    "libnvrtc-builtins.so.13",
+]
 OPENED_SYMBOLS = [
     "nvmlInit_v2",
     "nvmlDeviceGetComputeRunningProcesses",
@@ -63,6 +69,9 @@ def build_driver(home, site):
             for library, symbol_versions in libraries.items():
                 _link_empty_library(draft, library, symbol_versions)
             (draft / "libcuda.so").symlink_to(DRIVER)
+            # torch preloads the first nvidia/cu13/lib on sys.path, which must not be the environment's own.
+            (draft / "nvidia" / "cu13").mkdir(parents=True)
+            (draft / "nvidia" / "cu13" / "lib").symlink_to("../..")
     return folder
 
 

@@ -20,7 +20,7 @@ def environment(version):
     site = install.install_torch(home, version)
     driver = install.build_driver(home, site)
     caches = home / version
-    import_path = [site, Path(__file__).parent / "startup", CHECKOUT, os.environ.get("PYTHONPATH")]
+    import_path = [site, driver, Path(__file__).parent / "startup", CHECKOUT, os.environ.get("PYTHONPATH")]
 
     defaults = {
         "NULL_CUDNN": _library_version(site, "nvidia-cudnn"),

@@ -71,7 +71,8 @@ def test_doctor(tmp_path):
     assert all(re.match("a whole layer.*loss is off by", problem) for problem in problems), problems
 
 
-def test_scale_check():
+def test_scale_check(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # it draws its plot there
     printed, _ = on_device(
         "scale", "check", *TINY, "--widths", "64,128", "--steps", 2, "--seeds", 1, "--json"
     )

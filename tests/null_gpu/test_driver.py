@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,6 +27,12 @@ def capture(work):
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         work()
     return graph
+
+
+def test_none_of_nvidias_own_libraries_is_loaded():
+    on_gpu(4, dtype=torch.float32).erfinv()  # torch compiles this op with NVRTC
+    mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    assert not [file for file in mapped if "/site-packages/nvidia/" in file]
 
 
 def test_a_cpu_tensor_beside_a_gpus():
