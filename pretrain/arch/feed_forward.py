@@ -31,14 +31,17 @@ class FeedForwardSpec(LayerSpec):
     def tensors(self) -> list[TensorSpec]:
         return self.matrices(self.model.ffn_dim, self.model.mlp_bias)
 
-    def matrices(self, width: int, biased: bool = False, **stacked: int) -> list[TensorSpec]:
-        dim = self.model.dim
+    def matrices(
+        self, width: int, biased: bool = False, latent: int | None = None, **stacked: int
+    ) -> list[TensorSpec]:
+        """They read and write the stream, or else a latent of the given width."""
+        outer = {"latent": latent} if latent else {"dim": self.model.dim}
         inputs = ("gate", "up") if activation_of(self.model).gated else ("up",)
-        specs = [tensor(name, "matrix", "gate_up", **stacked, mlp=width, dim=dim) for name in inputs]
-        specs.append(tensor("down", "matrix", None, **stacked, dim=dim, mlp=width))
+        specs = [tensor(name, "matrix", "gate_up", **stacked, mlp=width, **outer) for name in inputs]
+        specs.append(tensor("down", "matrix", None, **stacked, **outer, mlp=width))
         if biased:
             specs += [tensor(f"{name}_bias", "bias", "gate_up_bias", **stacked, mlp=width) for name in inputs]
-            specs.append(tensor("down_bias", "bias", None, **stacked, dim=dim))
+            specs.append(tensor("down_bias", "bias", None, **stacked, **outer))
         return specs
 
     def saved_per_token(self, sizes: RankSizes) -> float:
@@ -61,7 +64,7 @@ class MixtureOfExpertsSpec(FeedForwardSpec):
 
     @property
     def width(self) -> float:
-        return (self.routed_copies + self.model.moe.shared_experts) * self.model.expert_width
+        return self.routed_copies * self.model.expert_width + self.model.shared_width
 
     @property
     def routed_copies(self) -> float:
@@ -80,16 +83,23 @@ class MixtureOfExpertsSpec(FeedForwardSpec):
             specs += [tensor("balance", "balance", choice=moe.experts)]
         if moe.router_bias:
             specs += [tensor("router_bias", "router", choice=moe.experts)]
-        specs += under("experts.", self.matrices(width, moe.expert_bias, expert=moe.experts))
+        if moe.latent_dim:
+            specs += [tensor("to_latent", "matrix", latent=moe.latent_dim, dim=self.model.dim)]
+            specs += [tensor("from_latent", "matrix", dim=self.model.dim, latent=moe.latent_dim)]
+        specs += under("experts.", self.matrices(width, moe.expert_bias, moe.latent_dim, expert=moe.experts))
         if moe.shared_experts:
-            specs += under("shared.", self.matrices(moe.shared_experts * width, moe.expert_bias))
+            specs += under("shared.", self.matrices(self.model.shared_width, moe.expert_bias))
+            if moe.shared_gate:  # it learns as a router does, with one expert to choose
+                specs += [tensor("shared_gate", "router", choice=1, dim=self.model.dim)]
         return specs
 
     def saved_per_token(self, sizes: RankSizes) -> float:
         """Also the gathered tokens, their copies before and after the experts, and the routing."""
         moe = self.model.moe
         dim = self.model.dim
-        tokens = ((2 * self.routed_copies + 1) * dim - sizes.residual) * sizes.itemsize
+        copies = 2 * self.routed_copies * self.model.routed_dim + (moe.latent_dim or 0)
+        gated = dim if moe.shared_experts and moe.shared_gate else 0  # the shared experts' output
+        tokens = (copies + gated + dim - sizes.residual) * sizes.itemsize
         routing = (3 * moe.experts + (dim if sizes.itemsize < sizes.sum_itemsize else 0)) * sizes.sum_itemsize
         return super().saved_per_token(sizes) + tokens + routing
 
@@ -104,6 +114,8 @@ class MixtureOfExpertsSpec(FeedForwardSpec):
         least = max(2 * moe.top_k, 2 * ep, moe.groups * max(2, -(-moe.top_k // moe.top_groups)))
         return {
             "model.moe.ffn_dim": smaller(self.model.expert_width, 24, tp),
+            "model.moe.shared_ffn_dim": moe.shared_ffn_dim and smaller(moe.shared_ffn_dim, 40, tp),
+            "model.moe.latent_dim": moe.latent_dim and min(moe.latent_dim, 16),
             "model.moe.experts": smaller(moe.experts, least, math.lcm(ep, moe.groups)),
         }
 

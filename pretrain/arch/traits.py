@@ -30,10 +30,13 @@ _WITH_EQUIVALENT_VALUES = (
     "local_rope_scaling",
     "attention_scale",
     "mla.value_dim",
+    "moe.latent_dim",
     "moe.bias_rate",
     "moe.frozen_bias",
     "moe.groups",
     "moe.top_groups",
+    "moe.shared_ffn_dim",
+    "moe.shared_gate",
     *MULTIPLIERS,
 )
 
@@ -82,6 +85,7 @@ def _canonical_values(model: ModelConfig) -> dict[str, Any]:
         model.rope_of(layer) != (model.rope_theta, model.rope_scaling) for layer in range(model.layers)
     )
     scale, usual = (f"{scale:.12g}" for scale in (model.attention_scale or 0, model.head_size**-0.5))
+    has_shared = moe.experts and moe.shared_experts
     limited = moe.experts and moe.top_groups < moe.groups
     return {
         "rope_dim": plain_size and model.rope_dim,
@@ -92,8 +96,11 @@ def _canonical_values(model: ModelConfig) -> dict[str, Any]:
         and model.mla.value_dim != plain_size
         and model.mla.value_dim,
         "moe.bias_rate": moe.has_routing_bias,  # only whether there is a bias
+        "moe.latent_dim": moe.experts and moe.latent_dim,
         "moe.groups": limited and moe.groups,
         "moe.top_groups": limited and moe.top_groups,
+        "moe.shared_ffn_dim": has_shared and moe.shared_ffn_dim != model.expert_width and moe.shared_ffn_dim,
+        "moe.shared_gate": has_shared and moe.shared_gate,
         "base_dim": model.logit_scale != 1 and model.base_dim,
         "base_layers": model.branch_scale != 1 and model.base_layers,
         "depth_exponent": model.branch_scale != 1 and model.depth_exponent,

@@ -54,6 +54,8 @@ def _rules(config: Config) -> Iterator[tuple[object, str, list[str]]]:
     yield every > model.layers, f"model.layers is {model.layers}", ["model.value_embeddings_every"]
     yield not (every or model.residual_scalars), "the model has no scalars", ["optim.groups.scalar"]
     sparse = ["model.moe", "model.sparse_feed_forward", "model.elastic.width", "model.elastic.sparsity"]
+    shared = ["model.moe.shared_ffn_dim", "model.moe.shared_gate"]
+    yield not model.moe.shared_experts, "model.moe.shared_experts is 0", shared
     yield not model.moe.experts, "model.moe.experts is 0", sparse
     yield not model.tape.entries, "model.tape.entries is 0", ["model.tape"]
     reach = model.sparse_attention.block * (model.sparse_attention.top_k + 1)

@@ -197,6 +197,11 @@ def _upcycled(dense: ModelConfig, model: ModelConfig) -> ModelConfig:
             f"model.moe.experts={model.moe.experts} cannot upcycle {model.init_from}: experts have no place "
             f"for the weights of its model.feed_forward={dense.feed_forward}. Use model.moe.experts=0."
         )
+    if model.moe.latent_dim:
+        raise UserError(
+            f"Experts that work in a latent cannot start from the feed-forward layers of {model.init_from}. "
+            "Use model.moe.latent_dim=null."
+        )
     if dense.mlp_bias and not model.moe.expert_bias:
         raise UserError(
             f"The experts would drop the biases of {model.init_from}. Use model.moe.expert_bias=true."

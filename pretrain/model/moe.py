@@ -27,14 +27,18 @@ class MixtureOfExperts(nn.Module):
         if self.moe.shared_experts:
             self.shared_gate_up = parts.linear(*(f"shared.{name}" for name in matrices))
             self.shared_down = parts.linear("shared.down")
+        self.shared_gate = parts.get("shared_gate")
+        # Both are linear, so each tp rank applies them to its own term of the sum.
+        self.to_latent = parts.linear("to_latent") if self.moe.latent_dim else nn.Identity()
+        self.from_latent = parts.linear("from_latent") if self.moe.latent_dim else nn.Identity()
 
     def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
         x = self.tp.all_gather_seq(x)
         routing = self.router(x, inputs)
         slots, counts, rows = self._sort_by_expert(routing)
-        sorted_x = kernels.permute(x, slots, rows)
+        sorted_x = kernels.permute(self.to_latent(x), slots, rows)
         results, shared = self.ep.dispatch(sorted_x, counts, self._routed, lambda: self._shared(x))
-        mixed = kernels.combine(results, slots, routing.gates)
+        mixed = self.from_latent(kernels.combine(results, slots, routing.gates))
         inputs.extras.add_loss(routing.aux_loss)
         inputs.extras.statistics["moe"] = routing.statistics
         return self.tp.reduce_scatter_seq(mixed if shared is None else mixed + shared)
@@ -62,4 +66,7 @@ class MixtureOfExperts(nn.Module):
     def _shared(self, x: Tensor) -> Tensor | None:
         if not self.moe.shared_experts:
             return None
-        return self.shared_down.local(self.activation(self.shared_gate_up.local(x)))
+        out = self.shared_down.local(self.activation(self.shared_gate_up.local(x)))
+        if self.shared_gate is None:
+            return out
+        return out * kernels.linear(x, self.shared_gate.to(x.dtype)).sigmoid()

@@ -248,7 +248,7 @@ class Estimate:
             again = (self._kept(kind, "none") - self._kept(kind, recompute)) * tokens
             flowing = 2 * self.hidden(kind) + (2 * model.dim if self.splits_tokens else 0)
             if isinstance(kind.spec, BlockSpec) and self.mesh.ep > 1:  # what arrives, and its sorted copy
-                flowing += 2 * kind.spec.feed_forward.routed_copies * model.dim
+                flowing += 2 * kind.spec.feed_forward.routed_copies * model.routed_dim
             unit_bytes = again + stream + tokens * flowing * self.itemsize
             unit_bytes += 2 * self._whole(kind.buckets, True, False) + self._whole(kind.buckets, False, True)
             # The unit before it in backward is being reduced meanwhile, and has given up its activations.
@@ -280,6 +280,7 @@ class Estimate:
             for kind, count in rank.units.items()
             if isinstance(kind.spec, BlockSpec)
         )
+        routed = tokens * self.config.model.routed_dim * self.itemsize
         all_to_alls = 4 if self.config.train.recompute == "none" else 6
         between = self.streams * self.residual
         sizes = {
@@ -289,7 +290,7 @@ class Estimate:
             * tokens
             + self.ulysses_bytes(rank),
             "pp": (2 * len(rank.stages) - ends) * tokens * between * self.itemsize,
-            "ep": all_to_alls * copies * stream * (1 - 1 / mesh.ep),
+            "ep": all_to_alls * copies * routed * (1 - 1 / mesh.ep),
         }
         return {axis: round(size) for axis, size in sizes.items()}
 

@@ -106,7 +106,7 @@ class StepTime:
             seq_len = max(estimate.config.data.seq_lens)
             skipped = HIDDEN_BY_CAUSALITY * kind.spec.attention.causal_flops(seq_len) / self.mesh.tp
             flops += again[estimate.config.train.recompute] - skipped
-            passed += 8 * (estimate.hidden(kind) + kind.spec.feed_forward.routed_copies * model.dim)
+            passed += 8 * (estimate.hidden(kind) + kind.spec.feed_forward.routed_copies * model.routed_dim)
         if (
             kind.in_fp8 and estimate.device == "cuda"
         ):  # twice the speed, after casts of each input and gradient

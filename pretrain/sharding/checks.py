@@ -18,7 +18,7 @@ def layout_problem(config: Config, world_size: int) -> str | None:
     parallel = config.parallel
     tp, cp, pp, ep = (getattr(parallel, axis) for axis in AXES)
     dp, left_over = divmod(world_size, tp * cp * pp)
-    narrowest = min(model.ffn_dim, model.expert_width, model.vocab_size or tp)
+    narrowest = min(model.ffn_dim, model.expert_width, model.shared_width or tp, model.vocab_size or tp)
     if left_over:
         return (
             f"parallel.tp={tp} × parallel.cp={cp} × parallel.pp={pp} needs a multiple of {tp * cp * pp} "
