@@ -91,6 +91,13 @@ class MoeConfig(Section):
     """This many first layers stay dense."""
     shared_experts: Count = 0
     """Experts that every token visits, besides the routed ones."""
+    shared_ffn_dim: Width | None = None
+    """A shared expert's hidden width. Default: a routed one's."""
+    shared_gate: bool = False
+    """Multiply the shared experts' output by a sigmoid gate, one number for each token, as Qwen3.5 does."""
+    latent_dim: Width | None = None
+    """The routed experts work at this width, between two projections that they share, as in Nemotron 3 Super.
+    The router and the shared experts still read the stream. Default: no projections."""
     score: Literal["softmax", "sigmoid"] = "softmax"
     """Turns the router's logits into scores."""
     normalize: bool = True
@@ -274,6 +281,16 @@ class ModelConfig(Section):
     @property
     def expert_width(self) -> int:
         return self.moe.ffn_dim or self.ffn_dim
+
+    @property
+    def shared_width(self) -> int:
+        """Of all shared experts together, which act as one."""
+        return self.moe.shared_experts * (self.moe.shared_ffn_dim or self.expert_width)
+
+    @property
+    def routed_dim(self) -> int:
+        """Width of a token as it travels to an expert."""
+        return self.moe.latent_dim or self.dim
 
     @property
     def vocabulary(self) -> int:

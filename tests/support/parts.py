@@ -59,6 +59,9 @@ def draw_parts(seed):
             "gate_scale": choose([1.0, 2.5]),
             **choose([{}, {"groups": 3, "top_groups": 2}, {"groups": 2}]),
         }
+        model["moe"] |= {"latent_dim": 5 if seed % 4 < 2 else None}
+        if seed % 2 == 0:
+            model["moe"] |= {"shared_experts": 1, "shared_ffn_dim": 7, "shared_gate": seed % 8 != 2}
     model["mtp"] = seed % 5 in (2, 4)
     model |= {"value_embeddings_every": [2, 1, 0, 1, 2][seed % 5], "residual_scalars": seed % 7 not in (3, 6)}
     model |= {"base_dim": choose([None, 8, 36]), "base_layers": choose([None, 2]), "depth_exponent": 0.7}
@@ -150,8 +153,11 @@ class Formulas:
         allowed = [expert for group in groups[: moe.top_groups] for expert in group]
         chosen = sorted(allowed, key=lambda expert: -merits[expert])[: moe.top_k]
         gates = scores * moe.gate_scale / (scores[chosen].sum() if moe.normalize else 1)
-        routed = sum(gates[expert] * self.under("experts.").mlp(token, expert) for expert in chosen)
-        return routed + (self.under("shared.").mlp(token) if moe.shared_experts else 0)
+        latent = self.linear("to_latent", token) if moe.latent_dim else token
+        routed = sum(gates[expert] * self.under("experts.").mlp(latent, expert) for expert in chosen)
+        routed = self.linear("from_latent", routed) if moe.latent_dim else routed
+        shared = self.under("shared.").mlp(token) if moe.shared_experts else 0
+        return routed + shared * (self.linear("shared_gate", token).sigmoid() if moe.shared_gate else 1)
 
     def block(self, x, layer, ids=None):
         scale = (
