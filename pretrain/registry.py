@@ -76,8 +76,8 @@ def resolve(target: Any) -> Any:
 
 
 ACTIVATIONS = Registry("an activation", "pretrain.arch.activations")
-ATTENTIONS = Registry("a kind of sequence mixer", "pretrain.arch.attention")
-FEED_FORWARDS = Registry("a kind of feed-forward layer", "pretrain.arch.feed_forward")
+ATTENTIONS = Registry("a kind of sequence mixer", "pretrain.arch.block")
+FEED_FORWARDS = Registry("a kind of feed-forward layer", "pretrain.arch.block")
 BLOCKS = Registry("a kind of block", "pretrain.arch.block")
 METHODS = Registry("a method", "pretrain.methods")
 OBJECTIVES = Registry("an objective", "pretrain.methods")

@@ -50,7 +50,7 @@ class FeedForwardSpec(LayerSpec):
     def tp_collectives(self, sizes: RankSizes) -> tuple[int, int]:
         """Recomputation stops once it has all that backward needs, which is before a plain last sum."""
         return 5 if sizes.splits_tokens else 4, 2 * (
-            sizes.splits_tokens or self.model.norm_placement != "pre"
+            sizes.splits_tokens or self.model.norm_placement_of(self.layer) != "pre"
         )
 
     def shrunk(self, tp: int, ep: int) -> dict[str, Any]:

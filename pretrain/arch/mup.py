@@ -77,7 +77,7 @@ def settings_of(spec: TensorSpec, config: Config) -> Settings:
     eps = optim.eps / model.width_ratio
     if model.base_layers and spec.is_in_block:
         factor *= (model.layers / model.base_layers) ** (model.depth_exponent - 1)
-        eps *= model.branch_scale
+        eps *= model.transfer_branch_scale
     decay *= batch_ratio(config) ** (1 - optim.transfer.batch_exponent)
     return Settings(lr_scale * factor, decay / factor, eps)
 

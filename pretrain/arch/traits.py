@@ -2,11 +2,12 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from pretrain.arch.method import methods_of
 from pretrain.config.changes import covers
-from pretrain.config.model import ModelConfig
+from pretrain.config.model import ModelConfig, shortest_pattern
 from pretrain.config.origins import flatten
 from pretrain.config.roles import Role, keys_with
 from pretrain.registry import METHODS
@@ -25,6 +26,9 @@ _ALWAYS = (
 )
 _ALWAYS_TOO = ("qk_norm", "qkv_bias", "rope_theta", "rope_scaling", "window", "nope_every", "moe.experts")
 _WITH_EQUIVALENT_VALUES = (
+    "attention",
+    "feed_forward",
+    "norm_placement",
     "rope_dim",
     "local_rope_theta",
     "local_rope_scaling",
@@ -67,12 +71,15 @@ def traits(model: ModelConfig) -> dict[str, Any]:
         values |= {"options": model.options}
     values = {key: value for key, value in values.items() if not covers(_WITH_EQUIVALENT_VALUES, key)}
     values |= {key: value for key, value in _canonical_values(model).items() if value}
+    rotates = [model.has_rope(layer) and model.attends(layer) for layer in layers]
+    if not any(rotates) and not model.rope_scaling:  # a scaling may also change latent attention's scale
+        values["rope_theta"] = None
     return values | {
         "kv_heads": model.key_heads,
         "head_dim": model.head_size,
-        "ffn_dim": None if len(model.sparse_layers) == model.layers else model.ffn_dim,
-        "window": [model.window_of(layer) for layer in layers],
-        "nope_every": [model.has_rope(layer) for layer in layers],
+        "ffn_dim": model.ffn_dim if any(map(model.is_dense, layers)) else None,
+        "window": [model.window_of(layer) if model.attends(layer) else None for layer in layers],
+        "nope_every": rotates,
         **({"moe.ffn_dim": model.expert_width} if moe.experts else {}),
     }
 
@@ -87,7 +94,15 @@ def _canonical_values(model: ModelConfig) -> dict[str, Any]:
     scale, usual = (f"{scale:.12g}" for scale in (model.attention_scale or 0, model.head_size**-0.5))
     has_shared = moe.experts and moe.shared_experts
     limited = moe.experts and moe.top_groups < moe.groups
+
+    def pattern(kind_of: Callable[[int], str], default: str) -> list[str] | str | None:
+        kinds = shortest_pattern([kind_of(layer) for layer in range(model.layers + model.mtp)])
+        return None if kinds == default else kinds
+
     return {
+        "attention": pattern(model.attention_of, "gqa"),
+        "feed_forward": pattern(model.feed_forward_of, "mlp"),
+        "norm_placement": pattern(model.norm_placement_of, "pre"),
         "rope_dim": plain_size and model.rope_dim,
         "local_rope_theta": local and model.local_rope_theta,
         "local_rope_scaling": local and model.local_rope_scaling,
@@ -101,9 +116,9 @@ def _canonical_values(model: ModelConfig) -> dict[str, Any]:
         "moe.top_groups": limited and moe.top_groups,
         "moe.shared_ffn_dim": has_shared and moe.shared_ffn_dim != model.expert_width and moe.shared_ffn_dim,
         "moe.shared_gate": has_shared and moe.shared_gate,
-        "base_dim": model.logit_scale != 1 and model.base_dim,
-        "base_layers": model.branch_scale != 1 and model.base_layers,
-        "depth_exponent": model.branch_scale != 1 and model.depth_exponent,
+        "base_dim": model.transfer_logit_scale != 1 and model.base_dim,
+        "base_layers": model.transfer_branch_scale != 1 and model.base_layers,
+        "depth_exponent": model.transfer_branch_scale != 1 and model.depth_exponent,
     }
 
 

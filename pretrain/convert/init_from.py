@@ -20,8 +20,9 @@ from pretrain.checkpoint.remote import local_source
 from pretrain.config import Config
 from pretrain.config.changes import covers
 from pretrain.config.defaults import check_router_learns
-from pretrain.config.model import SIZE_KEYS, ModelConfig
+from pretrain.config.model import NONE, SIZE_KEYS, ModelConfig
 from pretrain.config.origins import Level
+from pretrain.config.section import as_list
 from pretrain.console import log
 from pretrain.convert.growth import Grown
 from pretrain.convert.hf.families import to_transformers
@@ -192,7 +193,8 @@ def contradictions(model: ModelConfig, source: ModelConfig) -> list[str]:
 
 def _upcycled(dense: ModelConfig, model: ModelConfig) -> ModelConfig:
     """The sparse model that a dense one's weights can fill."""
-    if _shapes(dense) != _shapes(_with(dense, "feed_forward", ModelConfig().feed_forward)):
+    plain = [kind if kind == NONE else "mlp" for kind in as_list(dense.feed_forward)]
+    if _shapes(dense) != _shapes(_with(dense, "feed_forward", plain)):
         raise UserError(
             f"model.moe.experts={model.moe.experts} cannot upcycle {model.init_from}: experts have no place "
             f"for the weights of its model.feed_forward={dense.feed_forward}. Use model.moe.experts=0."

@@ -1,7 +1,5 @@
 """The model's first and last units."""
 
-import math
-
 from torch import Tensor, nn
 
 from pretrain import kernels
@@ -19,7 +17,7 @@ class Embedding(nn.Module):
         self.tp = parts.axes.tp
         self.weight = parts["embedding"]
         self.first_id = parts.first_row("embedding")
-        self.scale = math.sqrt(model.dim) if model.scale_embedding else None
+        self.scale = model.embedding_scale
         self.positions = parts.get("positions")
         self.stream = residual_stream(parts, EMBEDDING)
 
@@ -30,7 +28,7 @@ class Embedding(nn.Module):
         """[tokens, dim]. Each tensor rank has some of the rows, and gives zeros for the other ids."""
         ids = inputs.tokens.flatten()
         hidden = self.tp.reduce_scatter_seq(kernels.embedding(ids - self.first_id, self.weight))
-        if self.scale:
+        if self.scale != 1:
             hidden = hidden * self.scale
         if self.positions is None:
             return hidden

@@ -32,6 +32,8 @@ def at_width(model: ModelConfig, dim: int) -> dict[str, Any]:
         "model.head_dim": model.head_size,
         "model.ffn_dim": scaled(model.ffn_dim),
         "model.moe.ffn_dim": scaled(model.moe.ffn_dim),
+        "model.moe.shared_ffn_dim": scaled(model.moe.shared_ffn_dim),
+        "model.moe.latent_dim": scaled(model.moe.latent_dim),
         **(latents if model.attention != "gqa" else {}),
     }
 

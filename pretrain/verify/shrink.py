@@ -33,8 +33,10 @@ def shrink(config: Config, world_size: int) -> Config:
     seq_len = smaller(config.data.seq_len, 32, padded_length(1, config, mesh))
     windows = model.window if isinstance(model.window, list) else [model.window]
     pattern = max(len(windows), model.nope_every, model.moe.every, model.value_embeddings_every, 2)
-    pattern = max(pattern, len(as_list(model.attention)))
-    dense = min(model.moe.dense_layers, model.moe.every) if model.moe.experts else 0
+    by_layer = (model.attention, model.feed_forward, model.norm_placement)
+    pattern = max(pattern, *(len(as_list(kinds)) for kinds in by_layer))
+    period = max(model.moe.every, len(as_list(model.feed_forward)))
+    dense = min(model.moe.dense_layers, period) if model.moe.experts else 0
     layers = smaller(model.layers, dense + pattern, stage_count(config))
     changes: dict[str, Any] = {
         "model.init_from": None,
