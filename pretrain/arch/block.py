@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pretrain.arch import attention  # noqa: F401  (it registers its kinds)
+from pretrain.arch.absent import AbsentSpec
 from pretrain.arch.feed_forward import FeedForwardSpec
 from pretrain.arch.layer import LayerSpec, RankSizes, Statistic, stream_norm
 from pretrain.arch.mixer import MixerSpec
@@ -16,7 +18,8 @@ NORMS = {"pre": ("norm",), "post": ("post_norm",), "sandwich": ("norm", "post_no
 
 def chosen(model: ModelConfig, key: str, base: type[LayerSpec], layer: int) -> Any:
     """The description that a key such as `attention` chooses."""
-    name = model.attention_of(layer) if key == "attention" else getattr(model, key)
+    by_layer = {"attention": model.attention_of, "feed_forward": model.feed_forward_of}
+    name = by_layer[key](layer) if key in by_layer else getattr(model, key)
     kind = CHOICES[f"model.{key}"].find(f"model.{key}", name)
     if not (isinstance(kind, type) and issubclass(kind, base)):
         raise UserError(f"model.{key}={name} must derive from pretrain.{base.__name__}.")
@@ -35,11 +38,13 @@ class BlockSpec(LayerSpec):
         key = "sparse_feed_forward" if model.is_sparse(layer) else "feed_forward"
         self.attention: MixerSpec = chosen(model, "attention", MixerSpec, layer)
         self.feed_forward: FeedForwardSpec = chosen(model, key, FeedForwardSpec, layer)
-        self.layers = self.attention, self.feed_forward
+        both = {"attention": self.attention, "mlp": self.feed_forward}  # by what leads their norms' names
+        self.present = {name: part for name, part in both.items() if not isinstance(part, AbsentSpec)}
+        self.layers = tuple(self.present.values())
 
     def tensors(self) -> list[TensorSpec]:
-        norms = NORMS[self.model.norm_placement]
-        names = [f"{layer}_{norm}" for layer in ("attention", "mlp") for norm in norms]
+        norms = NORMS[self.model.norm_placement_of(self.layer)]
+        names = [f"{layer}_{norm}" for layer in self.present for norm in norms]
         return [spec for name in names for spec in stream_norm(self.model, name)]
 
     def flops_per_token(self, seq_len: int) -> int:
@@ -47,7 +52,8 @@ class BlockSpec(LayerSpec):
 
     def saved_per_token(self, sizes: RankSizes) -> float:
         """Its norms' inputs. Its layers answer for themselves."""
-        inputs = sum(spec.kind == "norm" for spec in self.tensors()) - self.model.parallel_block
+        shares_an_input = self.model.parallel_block and len(self.layers) == 2
+        inputs = sum(spec.kind == "norm" for spec in self.tensors()) - shares_an_input
         return inputs * sizes.residual * sizes.itemsize
 
     def statistics(self, config: Config) -> dict[str, Statistic]:

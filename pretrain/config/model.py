@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -13,10 +13,24 @@ from pretrain.config.section import BelowOne, Count, NonNegative, Positive, Sect
 
 Width = Annotated[Size, Field(le=2**24)]
 RopeBase = Annotated[float, Field(gt=1)]
+NormPlacement = Literal["pre", "post", "sandwich"]
+NONE = "none"  # the kind of a layer that a block lacks
+_NOT_ATTENTION = ("gdn", "kda", "mamba2", "conv", NONE)
 
 
 def _one_if_alike(kinds: list[str]) -> list[str] | str:
     return kinds if len(set(kinds)) > 1 else kinds[0]
+
+
+def _of_layer(pattern: Any, layer: int) -> Any:
+    """A list repeats over the layers."""
+    return pattern[layer % len(pattern)] if isinstance(pattern, list) else pattern
+
+
+def shortest_pattern(kinds: list[str]) -> list[str] | str:
+    """The shortest list that gives these kinds when it repeats over the layers, or else their one kind."""
+    size = next(size for size in range(1, len(kinds) + 1) if kinds[size:] == kinds[:-size])
+    return _one_if_alike(kinds[:size])
 
 
 class RopeScaling(Section):
@@ -174,15 +188,19 @@ class ModelConfig(Section):
     plugin's. `geglu` and `gelu` take the tanh form."""
     attention: Text | Annotated[list[Text], Field(min_length=1), AfterValidator(_one_if_alike)] = "gqa"
     """The kind of sequence mixer: `gqa` (grouped-query attention), `mla` (multi-head latent attention), or a
-    plugin's. A list repeats over the layers."""
-    feed_forward: Text = "mlp"
-    """The kind of dense feed-forward layer: `mlp`, or a plugin's."""
+    plugin's. A list repeats over the layers. A block with `none` has only its feed-forward layer."""
+    feed_forward: Text | Annotated[list[Text], Field(min_length=1), AfterValidator(_one_if_alike)] = "mlp"
+    """The kind of dense feed-forward layer: `mlp`, or a plugin's. A list repeats over the layers. A block
+    with `none` has only its mixer. If the list has `moe`, those layers and no others are sparse."""
     sparse_feed_forward: Text = "moe"
     """The kind of sparse one: `moe`, or a plugin's."""
     block: Text = "pre_norm"
     """The kind of block: `pre_norm`, which the next two keys rearrange, or a plugin's."""
-    norm_placement: Literal["pre", "post", "sandwich"] = "pre"
-    """With a norm N, a layer f adds f(N(x)) if `pre`, N(f(x)) if `post`, and N(f(N(x))) if `sandwich`."""
+    norm_placement: (
+        NormPlacement | Annotated[list[NormPlacement], Field(min_length=1), AfterValidator(_one_if_alike)]
+    ) = "pre"
+    """With a norm N, a layer f adds f(N(x)) if `pre`, N(f(x)) if `post`, and N(f(N(x))) if `sandwich`. A list
+    repeats over the layers."""
     parallel_block: bool = False
     """Attention and the feed-forward layer both read the block's input."""
     norm: Literal["rms", "layer"] = "rms"
@@ -195,6 +213,12 @@ class ModelConfig(Section):
     """Use the embedding as the output head."""
     scale_embedding: bool = False
     """Multiply the tokens' embeddings by √`dim`."""
+    embedding_multiplier: Positive = 1.0
+    """Multiplies the tokens' embeddings. This and the next two are Granite's constants."""
+    residual_multiplier: Positive = 1.0
+    """Multiplies each branch before it joins the residual stream."""
+    logit_divisor: Positive = 1.0
+    """Divides the output logits."""
     logit_softcap: Positive | None = None
     """With a cap c, each output logit z becomes c tanh(z / c)."""
     qk_norm: bool | Literal["across_heads"] = False
@@ -302,12 +326,24 @@ class ModelConfig(Section):
         return self.dim / (self.base_dim or self.dim)
 
     @property
+    def embedding_scale(self) -> float:
+        return self.embedding_multiplier * (math.sqrt(self.dim) if self.scale_embedding else 1)
+
+    @property
     def logit_scale(self) -> float:
+        return self.transfer_logit_scale / self.logit_divisor
+
+    @property
+    def branch_scale(self) -> float:
+        return self.transfer_branch_scale * self.residual_multiplier
+
+    @property
+    def transfer_logit_scale(self) -> float:
         """A tied table that `scale_embedding` multiplies has shrunk by the other half of the power."""
         return self.width_ratio ** (-0.5 if self.tie_embeddings and self.scale_embedding else -1)
 
     @property
-    def branch_scale(self) -> float:
+    def transfer_branch_scale(self) -> float:
         return ((self.base_layers or self.layers) / self.layers) ** self.depth_exponent
 
     def has_value_embedding(self, layer: int) -> bool:
@@ -315,8 +351,17 @@ class ModelConfig(Section):
         return every > 0 and layer < self.layers and (layer + 1) % every == 0
 
     def attention_of(self, layer: int) -> str:
-        kinds = as_list(self.attention)
-        return kinds[layer % len(kinds)]
+        return _of_layer(self.attention, layer)
+
+    def attends(self, layer: int) -> bool:
+        """Whether windows and RoPE can bear on the layer's mixer."""
+        return self.attention_of(layer) not in _NOT_ATTENTION
+
+    def feed_forward_of(self, layer: int) -> str:
+        return _of_layer(self.feed_forward, layer)
+
+    def norm_placement_of(self, layer: int) -> NormPlacement:
+        return _of_layer(self.norm_placement, layer)
 
     @property
     def attention_kinds(self) -> set[str]:
@@ -337,8 +382,20 @@ class ModelConfig(Section):
             return self.local_rope_theta, self.local_rope_scaling
         return self.rope_theta, self.rope_scaling
 
+    @property
+    def lists_sparse_layers(self) -> bool:
+        return isinstance(self.feed_forward, list) and "moe" in self.feed_forward
+
     def is_sparse(self, layer: int) -> bool:
-        return self.moe.experts > 0 and layer >= self.moe.dense_layers and (layer + 1) % self.moe.every == 0
+        kind = self.feed_forward_of(layer)
+        if not self.moe.experts or kind == NONE:
+            return False
+        if self.lists_sparse_layers:
+            return kind == "moe"
+        return layer >= self.moe.dense_layers and (layer + 1) % self.moe.every == 0
+
+    def is_dense(self, layer: int) -> bool:
+        return self.feed_forward_of(layer) != NONE and not self.is_sparse(layer)
 
     @property
     def sparse_layers(self) -> list[int]:
@@ -361,6 +418,8 @@ class ModelConfig(Section):
                 f"model.head_dim is {self.head_size}, but RoPE turns pairs of features. "
                 f"Use model.head_dim={self.head_size + 1}."
             )
+        for problem in self._block_problems():
+            raise ValueError(problem)
         if self.moe.experts and self.moe.every > self.layers:
             raise ValueError(
                 f"model.moe.every={self.moe.every} leaves none of model.layers={self.layers} sparse. "
@@ -374,6 +433,34 @@ class ModelConfig(Section):
         for problem in (*self._rope_problems(), *self._mla_problems()):
             raise ValueError(problem)
         return self
+
+    def _block_problems(self) -> Iterator[str]:
+        for layer in range(self.layers + self.mtp):
+            kinds = {self.attention_of(layer), self.feed_forward_of(layer)}
+            if kinds == {NONE}:
+                yield (
+                    f"model.attention and model.feed_forward are both none in layer {layer}, which leaves it "
+                    "empty. Use model.feed_forward=mlp, say."
+                )
+            if NONE in kinds and self.block != "pre_norm":
+                yield (
+                    f"model.block={self.block} arranges two layers, so neither model.attention nor "
+                    "model.feed_forward can be none. Use model.block=pre_norm."
+                )
+        if self.lists_sparse_layers and (self.moe.every > 1 or self.moe.dense_layers):
+            yield (
+                "model.feed_forward already says which layers are sparse. "
+                "Use model.moe.every=1 model.moe.dense_layers=0."
+            )
+        if (
+            self.moe.experts
+            and not self.sparse_layers
+            and (self.lists_sparse_layers or NONE in as_list(self.feed_forward))
+        ):
+            yield (
+                f"model.feed_forward={self.feed_forward} leaves none of model.layers={self.layers} sparse. "
+                "Use model.moe.experts=0, or model.feed_forward=mlp."
+            )
 
     def _rope_problems(self) -> Iterator[str]:
         if self.rope_dim and (self.rope_dim % 2 or self.rope_dim > self.head_size):

@@ -16,18 +16,19 @@ class Block(nn.Module):
         super().__init__()
         spec = parts.spec
         recompute = parts.config.train.recompute
-        placement = parts.config.model.norm_placement
         self.parallel = parts.config.model.parallel_block
-        self.attention_norm, self.mlp_norm = (
-            values if placement == "post" else parts.norm(name) for name in ("attention_norm", "mlp_norm")
-        )
-        self.attention_post_norm, self.mlp_post_norm = (
-            values if placement == "pre" else parts.norm(name)
-            for name in ("attention_post_norm", "mlp_post_norm")
-        )
-        self.attention = parts.layer(spec.attention)
-        self.mlp = parts.layer(spec.feed_forward)
-        self.mlp = Recomputed(self.mlp) if recompute == "selective" else self.mlp
+        self.has_attention = "attention" in spec.present
+        self.has_mlp = "mlp" in spec.present
+        placement = parts.config.model.norm_placement_of(spec.layer)
+        if self.has_attention:
+            self.attention_norm = values if placement == "post" else parts.norm("attention_norm")
+            self.attention_post_norm = values if placement == "pre" else parts.norm("attention_post_norm")
+            self.attention = parts.layer(spec.attention)
+        if self.has_mlp:
+            self.mlp_norm = values if placement == "post" else parts.norm("mlp_norm")
+            self.mlp_post_norm = values if placement == "pre" else parts.norm("mlp_post_norm")
+            self.mlp = parts.layer(spec.feed_forward)
+            self.mlp = Recomputed(self.mlp) if recompute == "selective" else self.mlp
         self.recomputes = recompute == "full"
         self.dropout_rate = parts.config.model.dropout
         self.branch_scale = parts.config.model.branch_scale
@@ -35,8 +36,12 @@ class Block(nn.Module):
         self.dropout_sites = dropout_sites(spec.layer, spec.branches, next(self.parameters()).device)
 
     def branches(self, x: Residual, inputs: Inputs) -> Residual:
-        y = x + self.attention_post_norm(self.attention(self.attention_norm(x), inputs))
-        return y + self.mlp_post_norm(self.mlp(self.mlp_norm(x if self.parallel else y), inputs))
+        y = x
+        if self.has_attention:
+            y = y + self.attention_post_norm(self.attention(self.attention_norm(x), inputs))
+        if self.has_mlp:
+            y = y + self.mlp_post_norm(self.mlp(self.mlp_norm(x if self.parallel else y), inputs))
+        return y
 
     def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
         return recomputed(self._on_tensor, x, inputs) if self.recomputes else self._on_tensor(x, inputs)

@@ -212,6 +212,7 @@ def test_fp8_stays_near_bf16(seed):
 def test_a_large_model_shrinks_with_all_its_parts(seed):
     large = {"dim": 512, "layers": 12, "head_dim": 96, "rope_dim": 32, "mla.kv_rank": 128}
     large |= {"moe.experts": 96, "moe.groups": 8, "moe.top_groups": 2, "moe.dense_layers": 3}
+    large |= {"feed_forward": ["none", "mlp", "mlp"]} if seed % 4 == 0 else {}
     config = small_config(**draw_parts(seed) | {f"model.{key}": value for key, value in large.items()})
     small = shrink(config, 1).model
 
@@ -219,12 +220,30 @@ def test_a_large_model_shrinks_with_all_its_parts(seed):
         return {name.split(".", 2)[-1] for name in model_specs(model)}
 
     assert kinds(small) == kinds(config.model)
-    assert (small.layers, small.head_size, small.rope_dim, small.moe.experts) == (3, 16, 4, 16)
+    assert (small.head_size, small.rope_dim, small.moe.experts) == (16, 4, 16)
+    assert small.layers == (3 if small.feed_forward == "mlp" else 6)
+
+
+@pytest.mark.parametrize(
+    ("changes", "layers"),
+    [
+        ({"feed_forward": ["none", "mlp"], "moe.experts": 2}, "A AE A"),
+        ({"feed_forward": ["mlp", "moe", "none"], "moe.experts": 2}, "AF AE A"),
+        ({"attention": ["none", "gqa"], "moe.experts": 2, "moe.dense_layers": 2}, "F AF E"),
+    ],
+)
+def test_lists_choose_each_blocks_layers(changes, layers):
+    specs = model_specs(small_config(**{f"model.{key}": value for key, value in changes.items()}).model)
+    marks = {"A": "attention.output", "F": "mlp.up", "E": "moe.router"}
+    found = ["".join(mark for mark in marks if f"layers.{i}.{marks[mark]}" in specs) for i in range(3)]
+    assert " ".join(found) == layers
+    assert sum(spec.kind == "norm" for spec in specs.values()) == len("".join(found)) + 1
 
 
 def test_two_spellings_of_a_part_are_one_model():
     plain_model = small_config().model
     rendered = {"rope_dim": 4, "attention_scale": 0.5, "local_rope_theta": 5.0, "mla.kv_rank": 3}
+    rendered |= {"attention": [*["gqa"] * 3, "none"], "norm_placement": [*["pre"] * 3, "post"]}
     for key, value in rendered.items():
         assert not differing_traits(plain_model, small_config(**{f"model.{key}": value}).model)
     for key, value in {"rope_dim": 2, "attention_scale": 0.6, "norm": "layer"}.items():
@@ -239,6 +258,10 @@ def test_two_spellings_of_a_part_are_one_model():
         ({"model.rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "original_max_position_embeddings"),
         ({"model.rope_scaling": LONGROPE | {"long_factor": [1.0]}}, "model.rope_scaling.long_factor needs 2"),
         ({"model.local_rope_scaling": LONGROPE}, "model.local_rope_theta"),
+        ({"model.attention": ["gqa", "none"], "model.feed_forward": ["mlp", "none"]}, "both none in layer 1"),
+        ({"model.feed_forward": "none", "model.block": "mine"}, "Use model.block=pre_norm"),
+        ({"model.feed_forward": "none", "model.moe.experts": 4}, "model.feed_forward=none leaves none"),
+        ({"model.feed_forward": ["moe", "none"], "model.moe": {"experts": 4, "every": 2}}, "moe.every=1"),
         ({"model.learned_positions": 12}, "data.seq_len=13"),
         (MLA | {"model.rope_dim": None}, "model.rope_dim"),
         (MLA | {"model.kv_heads": 2}, "model.kv_heads=6"),

@@ -65,6 +65,12 @@ def draw_parts(seed):
     model["mtp"] = seed % 5 in (2, 4)
     model |= {"value_embeddings_every": [2, 1, 0, 1, 2][seed % 5], "residual_scalars": seed % 7 not in (3, 6)}
     model |= {"base_dim": choose([None, 8, 36]), "base_layers": choose([None, 2]), "depth_exponent": 0.7}
+    if seed % 4 == 0 and seed:
+        model |= {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logit_divisor": 2.0}
+        model |= {"norm_placement": ["post", "pre", "sandwich"], "feed_forward": ["none", "mlp", "mlp"]}
+        model["attention"] = [model.get("attention", "gqa")] * 2 + ["none"]
+        if "moe" in model and not model["moe"]["dense_layers"]:
+            model["feed_forward"] = ["none", "moe", "mlp"]
     return {f"model.{key}": value for key, value in model.items()}
 
 
@@ -105,7 +111,7 @@ class Formulas:
 
     def heads(self, x):
         model = self.model
-        if model.attention == "mla":
+        if "mla" in model.attention:
             low = self.norm("query_norm", self.linear("query_down", x), 1e-6) if model.mla.query_rank else x
             latent, shared = self.linear("kv_down", x).tensor_split([model.mla.kv_rank], -1)
             latent = self.norm("kv_norm", latent, 1e-6)
@@ -163,10 +169,15 @@ class Formulas:
         scale = (
             (self.model.base_layers or self.model.layers) / self.model.layers
         ) ** self.model.depth_exponent
-        attended = self.under("attention.").attention(self.norm("attention_norm", x), layer, ids)
-        y = x + scale * self.norm("attention_post_norm", attended)
+        scale *= self.model.residual_multiplier
+        y = x
+        if "attention.output" in self.w:
+            attended = self.under("attention.").attention(self.norm("attention_norm", x), layer, ids)
+            y = x + scale * self.norm("attention_post_norm", attended)
+        if "moe.router" not in self.w and "mlp.up" not in self.w:
+            return y
         hidden = self.norm("mlp_norm", x if self.model.parallel_block else y)
-        if self.model.moe.experts and layer >= self.model.moe.dense_layers:
+        if "moe.router" in self.w:
             fed = torch.stack([self.under("moe.").experts(token) for token in hidden])
         else:
             fed = self.under("mlp.").mlp(hidden)
@@ -174,13 +185,14 @@ class Formulas:
 
     def embedded(self, ids):
         x = self.w["embedding"][ids] * (math.sqrt(self.model.dim) if self.model.scale_embedding else 1)
+        x = x * self.model.embedding_multiplier
         return x + self.w["positions"][: len(ids)] if self.model.learned_positions else x
 
     def head(self, x):
         table = self.w["embedding" if self.model.tie_embeddings else "head"]
         ratio = self.model.dim / (self.model.base_dim or self.model.dim)
         ratio = math.sqrt(ratio) if self.model.tie_embeddings and self.model.scale_embedding else ratio
-        return capped(x @ table.T / ratio, self.model.logit_softcap)
+        return capped(x @ table.T / ratio / self.model.logit_divisor, self.model.logit_softcap)
 
     def losses(self, ids):
         """Summed over the sequence: for the next token, and for the one after it."""

@@ -6,26 +6,30 @@ from pretrain.arch.model import model_specs
 from pretrain.arch.specs import TensorSpec, state_name
 from pretrain.checkpoint.reader import Reader, StoredBlock, Target
 from pretrain.config.model import ModelConfig
+from pretrain.config.section import as_list
 from pretrain.sharding.boxes import Box
 
-_BUILT_IN = {"gqa", "mla", "mlp", "moe", "pre_norm"}
+_BUILT_IN = {"gqa", "mla", "gdn", "kda", "mamba2", "conv", "mlp", "moe", "none", "pre_norm"}
 
 
 def folded_keys(model: ModelConfig) -> dict[str, None]:
     """The keys that folding clears. Only for our own layers is it known which weights scale a branch."""
-    kinds = {*model.attention_kinds, model.feed_forward, model.sparse_feed_forward, model.block}
+    kinds = {*model.attention_kinds, *as_list(model.feed_forward), model.sparse_feed_forward, model.block}
     return dict.fromkeys(["base_dim", "base_layers"] if kinds <= _BUILT_IN else ["base_dim"])
 
 
 def _multiplier(spec: TensorSpec, model: ModelConfig) -> float:
     name = spec.name.removesuffix("_bias")
     if name == ("final_norm" if model.tie_embeddings else "head"):
-        return model.logit_scale
-    if model.norm_placement == "pre":
-        ends_a_branch = name.endswith((".output", ".down"))
+        return model.transfer_logit_scale
+    if not spec.is_in_block:
+        return 1.0
+    if model.norm_placement_of(spec.units[0] - 1) == "pre":
+        routed_end = ".from_latent" if model.moe.latent_dim else ".experts.down"
+        ends_a_branch = name.endswith((".output", ".mlp.down", ".shared.down", routed_end))
     else:
         ends_a_branch = name.endswith("_post_norm")
-    return model.branch_scale if ends_a_branch else 1.0
+    return model.transfer_branch_scale if ends_a_branch else 1.0
 
 
 class Folded(Reader):
