@@ -1,6 +1,8 @@
 """The whole model as a list of units, and what follows from their descriptions."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 from pretrain.arch.block import BlockSpec, chosen
 from pretrain.arch.ends import EmbeddingSpec, HeadSpec
@@ -48,12 +50,19 @@ def model_specs(model: ModelConfig) -> dict[str, TensorSpec]:
     merged: dict[str, TensorSpec] = {}
     methods = methods_of(model)
     for spec in (spec for unit in unit_specs(model) for spec in unit_tensors(unit, methods)):
+        if any(fnmatchcase(spec.name, glob) for glob in model.freeze):
+            spec = replace(spec, frozen=True)
         if earlier := merged.get(spec.name):  # units that share a weight each list it
             if spec.units[0] in earlier.units or spec.shape != earlier.shape:
                 raise UserError(f"Two different tensors of the model are called {spec.name}. Rename one.")
             spec = replace(spec, units=earlier.units + spec.units)
         merged[spec.name] = spec
     return merged
+
+
+def first_trained_unit(specs: Iterable[TensorSpec], units: int) -> int:
+    """Backward ends with this unit. Where all is frozen, it is the count of `units`."""
+    return min((spec.units[0] for spec in specs if not spec.frozen), default=units)
 
 
 def parameter_count(model: ModelConfig, active: bool = False) -> int:
@@ -67,7 +76,23 @@ def unit_flops(model: ModelConfig, seq_len: int) -> list[int]:
     for method in methods_of(model):
         for layer in range(len(flops) - 2):
             flops[layer + 1] += method.flops_per_token(layer)
+
+    # Forward, the input's gradient and the weight's gradient are a third each.
+    specs = model_specs(model).values()
+    first_trained = first_trained_unit(specs, len(flops))
+    for unit in range(first_trained):
+        flops[unit] //= 3
+    for spec in (spec for spec in specs if spec.frozen):
+        for unit in spec.units:
+            if unit >= first_trained and _is_multiplied(spec, unit, model):
+                flops[unit] -= 2 * active_size(spec, model)
     return flops
+
+
+def _is_multiplied(spec: TensorSpec, unit: int, model: ModelConfig) -> bool:
+    """A table is only looked up, unless it is also the head."""
+    is_head = spec.name == "embedding" and model.tie_embeddings and unit != EMBEDDING + 1
+    return spec.kind != "embedding" or is_head
 
 
 def statistics_of(config: Config) -> dict[tuple[str, int], Statistic]:

@@ -70,7 +70,7 @@ def settings_of(spec: TensorSpec, config: Config) -> Settings:
     optim = config.optim
     lr_scale = spec.lr_scale
     decay = 0.0 if spec.is_vector else optim.weight_decay
-    if group := getattr(optim.groups, spec.kind, None):
+    for group in optim.groups.containing(spec.name, spec.kind):
         lr_scale = lr_scale * group.lr_scale
         decay = decay if group.weight_decay is None else group.weight_decay
     factor = _width_factor(spec, config)
@@ -87,7 +87,7 @@ def describe_groups(config: Config, peak: float) -> str:
     model = config.model
     groups: dict[str, dict[str, None]] = {}
     for spec in model_specs(model).values():
-        if spec.kind == "balance":
+        if spec.kind == "balance" or spec.frozen:
             continue
         settings = settings_of(spec, config)
         rule = spec.rule(config)

@@ -37,6 +37,7 @@ class TensorSpec:
     layer: str | None = (
         None  # the kind of layer that holds it: attention, mlp, moe, a method's name, or block
     )
+    frozen: bool = False  # it has no gradient and no optimizer state, and never changes
 
     @property
     def size(self) -> int:
@@ -62,6 +63,8 @@ class TensorSpec:
 
     def rule(self, config: Config) -> str:
         """The name of the update rule that moves it."""
+        if self.frozen:
+            return "frozen"
         if self.kind == "balance":
             return "balance"
         return config.optim.name if self.kind == "matrix" else "adamw"

@@ -5,6 +5,7 @@ import json
 import math
 from typing import TYPE_CHECKING
 
+from pretrain.arch.globs import check_globs
 from pretrain.compose.arguments import add_config_arguments, compose_config
 from pretrain.config import Config
 from pretrain.errors import Failure
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = compose_config(arguments.overrides, arguments.config_dir)
     config = with_kept_keys(without_data(config))
+    check_globs(config)
     check_layout(config, world_size(arguments.nproc))
     run_on_ranks(arguments.nproc, arguments.command_line, lambda: _prove(config, arguments.json))
 

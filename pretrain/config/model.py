@@ -9,7 +9,17 @@ from pydantic import AfterValidator, Field, model_validator
 from pretrain.config.methods import ElasticConfig, SparseAttentionConfig, TapeConfig
 from pretrain.config.options import Groups
 from pretrain.config.roles import Role, keys_with
-from pretrain.config.section import BelowOne, Count, NonNegative, Positive, Section, Size, Text, as_list
+from pretrain.config.section import (
+    BelowOne,
+    Count,
+    NonNegative,
+    Positive,
+    Section,
+    Size,
+    Text,
+    Texts,
+    as_list,
+)
 
 Width = Annotated[Size, Field(le=2**24)]
 RopeBase = Annotated[float, Field(gt=1)]
@@ -274,6 +284,9 @@ class ModelConfig(Section):
     """Dropout on the residual branches."""
     dropout_start: Annotated[Size, Role.ONLY_TRAINING_READS | Role.NO_LOGIT] = 1
     """The first step with dropout."""
+    freeze: Annotated[Texts, Role.ONLY_TRAINING_READS | Role.NO_LOGIT] = []
+    """Globs of the tensors that are [not trained](runs.md#freezing-tensors), such as
+    `[layers.0.*,embedding*]`."""
     hold_zeros: Annotated[bool, Role.NO_LOGIT] = False
     """Weights of the blocks' matrices that are 0 stay 0. A [pruned](pruning.md) checkpoint turns this on."""
     share_layers: bool = False

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal, get_args, get_origin
 
 from pretrain.config.changes import FREE_KEYS, covers
-from pretrain.config.schema import Config, section_in
+from pretrain.config.schema import Config, named_section_in, section_in
 from pretrain.config.section import Section
 
 INTRODUCTION = """\
@@ -89,6 +89,8 @@ def _rows(section: type[Section], prefix: str) -> Iterator[str]:
             holder: dict[object, str] = {list: "[]", dict: ".NAME"}
             origins = map(get_origin, [field.annotation, *get_args(field.annotation)])
             yield from _rows(inner, key + "".join(holder.get(origin, "") for origin in origins) + ".")
+    if named := named_section_in(section):
+        yield from _rows(named, f"{prefix}NAME.")
 
 
 def reference() -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import itertools
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -195,6 +196,11 @@ def section_in(annotation: Any) -> type[Section] | None:
     return next(filter(None, map(section_in, typing.get_args(annotation))), None)
 
 
+def named_section_in(section: type[Section]) -> type[Section] | None:
+    """What the section holds under names that the user makes up, as `optim.groups` does."""
+    return section_in(inspect.get_annotations(section).get("__pydantic_extra__"))
+
+
 def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
@@ -215,6 +221,8 @@ def _key_of(location: Sequence[str | int], root: type[Section], prefix: str) -> 
             parts.append(part)
             if part in inner.model_fields:
                 inner = section_in(inner.model_fields[part].annotation)
+            else:
+                inner = named_section_in(inner) or inner
     return prefix + ".".join(parts), owner
 
 

@@ -79,7 +79,8 @@ class Engine:
         # All ranks take part in forming a bucket's groups, even those that hold none of it.
         buckets = [Bucket(plan, bucket, world, self.dtype) for bucket in plan.buckets]
         self._buckets = [bucket for bucket in buckets if bucket.parameters]
-        self.shards = [shard for bucket in self._buckets for shard in bucket.shards]
+        self._all_shards = [shard for bucket in self._buckets for shard in bucket.shards]
+        self.shards = [shard for shard in self._all_shards if not shard.spec.frozen]  # those that are trained
         codes = config.parallel.compress_gathers and self.dtype == torch.bfloat16 and world.size > 1
         self._codes = CodedGathers(buckets if codes else (), self.everyone, world.device)
         if config.parallel.compress_gathers and config.train.precision == "auto" and self.precision == "fp32":
@@ -119,7 +120,7 @@ class Engine:
         seed = self.config.train.seed
         model = self.config.model
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            for shard in (shard for shard in self.shards if wanted(shard.spec)):
+            for shard in (shard for shard in self._all_shards if wanted(shard.spec)):
                 for piece in self.placement.by_expert(shard.pieces(shard.spec.name, shard.master)):
                     std = initial_std(shard.spec, model)
                     values = initial_values(shard.spec, piece.box, seed, std, threads.map)
@@ -130,7 +131,7 @@ class Engine:
         """The master weights. After writing to them, call `copy_master_to_params`."""
         return self.placement.by_expert(
             piece
-            for shard in self.shards
+            for shard in self._all_shards
             for piece in shard.pieces(state_name(shard.spec.name), shard.master)
         )
 
@@ -142,7 +143,8 @@ class Engine:
     def shards_changed(self) -> None:
         """The optimizer has written the shards, rounded copies too. The next forward gathers them."""
         for bucket in self._buckets:
-            bucket.mark_stale()
+            if not bucket.frozen:
+                bucket.mark_stale()
         self._codes.mark_stale()
 
     def rows(self, global_rows: int) -> range:
@@ -166,9 +168,16 @@ class Engine:
             device_batch = self._on_device(batch)
             self._splitter.last_trained_step = batch.step
             uncoded_buckets = self._codes.prepare()  # an input, so that a change captures the graph anew
+            self._gather_frozen()
             self.graphs.run(work, (device_batch, uncoded_buckets), check)
         self.placement.record(self.metrics)
         return self.metrics.snapshot()
+
+    def _gather_frozen(self) -> None:
+        """Once after they are drawn or loaded, and outside the graph, which would repeat it at every step."""
+        for bucket in self._buckets:
+            if bucket.stays_gathered:
+                bucket.wait_for_weights()
 
     def _prefetch(self, step: int) -> None:
         if batch := self._peek_batch(step):

@@ -14,6 +14,7 @@ from pretrain.engine.micro_batches import MicroBatch
 from pretrain.engine.scheduler import BucketScheduler, UnitPass
 from pretrain.kernels.ops.linear import Deferred, deferring
 from pretrain.model.inputs import Extras
+from pretrain.sharding.backward import without_frozen_backward
 from pretrain.sharding.pipeline import (
     Action,
     Compute,
@@ -59,7 +60,7 @@ class Runner:
         stages = self._plan.stages
         ranks = self._pipeline.size
         tables = pipeline_schedule(ranks, len(stages), len(micro_batches), training, self._schedule)
-        actions = tables[self._pipeline.rank]
+        actions = list(without_frozen_backward(tables[self._pipeline.rank], self._plan))
         passes = [one_pass for action in actions for one_pass in self._passes(action, training)]
         scheduler = BucketScheduler(self._buckets, passes, ranks > 1, self._plan.config.parallel.overlap)
         p2p = _P2PBuffers(
@@ -82,6 +83,8 @@ class Runner:
                 deferred[key] = [tensor.deferred for tensor in activations[key]]
                 with self._timer.phase("backward"):
                     result = self._backward(activations.pop(key), p2p.take(action), scheduler)
+                if self._plan.first_trained_unit in stages[action.stage]:  # no earlier stage waits for it
+                    result = None
             else:
                 with self._timer.phase("forward"), torch.set_grad_enabled(training):
                     micro_batch = micro_batches[action.micro_batch]
@@ -100,7 +103,7 @@ class Runner:
             return []
         units = self._plan.stages[action.stage]
         if isinstance(action, WeightGradients) or action.backward:
-            return [UnitPass(unit, True) for unit in reversed(units)]
+            return [UnitPass(unit, True) for unit in reversed(units) if unit >= self._plan.first_trained_unit]
         layers = self._plan.config.model.layers  # later units hold the fused loss: gradients in forward
         return [UnitPass(unit, training and unit > layers) for unit in units]
 
@@ -114,14 +117,15 @@ class Runner:
         listener: Listener,
     ) -> Tensor | None:
         for unit in units:
-            x = None if x is None else x.detach().requires_grad_(torch.is_grad_enabled())
+            has_backward = torch.is_grad_enabled() and unit >= self._plan.first_trained_unit
+            x = None if x is None else x.detach().requires_grad_(has_backward)
             extras = Extras()
-            queue: Deferred | None = [] if self._schedule != "1f1b" and torch.is_grad_enabled() else None
+            queue: Deferred | None = [] if self._schedule != "1f1b" and has_backward else None
             with scheduler.next_pass(), deferring(queue):
                 hidden = self._units[unit](x, micro_batch.inputs._replace(extras=extras))
             if extras.statistics:
                 listener(unit, micro_batch, extras.statistics)
-            if torch.is_grad_enabled():
+            if has_backward:
                 activations.append(_Activations(x, hidden, extras.loss, queue))
             x = hidden
         return x

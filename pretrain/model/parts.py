@@ -1,5 +1,6 @@
 """What every layer is built from."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +14,7 @@ from pretrain.arch.specs import TensorSpec
 from pretrain.config import Config
 from pretrain.errors import UserError
 from pretrain.kernels.ops.fp8 import Fp8Linear
+from pretrain.model.partly_frozen import PartlyFrozen
 from pretrain.model.projection import Projection
 from pretrain.model.residual import Norm
 from pretrain.parallel.axes import Axes
@@ -45,8 +47,13 @@ class Parts:
     def get(self, name: str) -> nn.Parameter | None:
         return self.weights.get(self.prefix + name)
 
-    def linear(self, *names: str) -> Projection:
+    def linear(self, *names: str) -> Projection | PartlyFrozen:
         """One matmul with these matrices and their `NAME_bias`, split over the ranks as their axes say."""
+        runs = itertools.groupby(names, lambda name: self[name].requires_grad)
+        projections = [self._projection(*run) for _, run in runs]
+        return projections[0] if len(projections) == 1 else PartlyFrozen(projections)
+
+    def _projection(self, *names: str) -> Projection:
         weights = [self[name] for name in names]
         biases = [self.get(f"{name}_bias") for name in names]
         full = [self.prefix + name for name in names]

@@ -176,6 +176,9 @@ class _GatherLinear(_ByChunks):
     def input_gradient(
         self, grad: Tensor, weight: Tensor, kept: Operands, out: Tensor | None = None
     ) -> tuple[Tensor, Operands]:
+        if not kept:  # a frozen weight: nothing needs x
+            partials = (self.inner.input_gradient(rows, weight, ())[0] for rows in grad.chunk(self.chunks))
+            return _scatter_each(partials, *self.route), ()
         (whole, arrivals) = _start_gather(kept[0], *self.route)
         of_grad = []
 

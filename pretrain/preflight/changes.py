@@ -35,7 +35,7 @@ def check_allowed_keys(config: Config) -> None:
         group = f"{OPTIONS[name].prefix}.{name}"
         known += [group, *all_keys(OPTIONS[name], f"{group}.")]
     for key in config.run.allow_change:
-        if key not in known and not key.startswith("data.mix."):
+        if key not in known and not key.startswith(("data.mix.", "optim.groups.")):
             raise UserError(f"run.allow_change names {key}, which is not a config key. {suggest(key, known)}")
 
 
@@ -149,7 +149,9 @@ def check_branch(source: Manifest, config: Config) -> None:
             f"model.{key}={json.dumps(getattr(source.config.model, key))}" for key in MULTIPLIERS
         )
         raise UserError(f"{where} was trained with other multipliers on its weights. Use {source_keys}.")
-    if "optimizer" not in reset and set(state_specs(config)) - set(source.tensors):
+    was_frozen = {name for name, spec in model_specs(source.config.model).items() if spec.frozen}
+    needed = {name for name, spec in state_specs(config).items() if spec.name not in was_frozen}
+    if "optimizer" not in reset and needed - set(source.tensors):
         resets = ",".join([*reset, "optimizer"])
         raise UserError(
             f"{where} has no state for optim={config.optim.name}. Add checkpoint.reset=[{resets}]."
@@ -199,7 +201,8 @@ def resume_warnings(old: Config, new: Config, progress: Progress) -> Iterator[st
 
 
 def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    return {name: spec.shape for name, spec in state_specs(config).items()}
+    """As if nothing were frozen: a tensor that thaws starts its optimizer state from zero."""
+    return {name: spec.shape for name, spec in state_specs(config.derive({"model.freeze": []})).items()}
 
 
 def _same_rates(old: Config, new: Config, step: int, totals: tuple[int, int]) -> bool:

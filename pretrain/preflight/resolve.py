@@ -16,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pretrain.arch.globs import check_globs
 from pretrain.arch.method import model_at_step
 from pretrain.checkpoint.manifest import MANIFEST, Manifest
 from pretrain.config import Config
@@ -110,7 +111,9 @@ def review(config: Config, world_size: int) -> Review:
 def resolve_without_run(config: Config) -> tuple[Config, Tokenizer]:
     """For commands that ignore `run.dir`."""
     inherited = inherit_without_run(config)
-    return with_tokenizer(with_absolute_paths(inherited.config), inherited.tokenizer_dir)
+    config, tokenizer = with_tokenizer(with_absolute_paths(inherited.config), inherited.tokenizer_dir)
+    check_globs(config)
+    return config, tokenizer
 
 
 def with_absolute_paths(config: Config) -> Config:
@@ -157,6 +160,7 @@ def _review_start(config: Config, world_size: int, recorded: History | None) -> 
     inherited = inherit(with_kept_keys(config), start, recorded)
     check_layout(inherited.config, world_size)  # ahead of the tokenizer, which may take a while to train
     config, tokenizer = with_tokenizer(inherited.config, inherited.tokenizer_dir)
+    check_globs(config)
 
     manifest = inherited.manifest
     reviewed = Review(config, tokenizer, start, recorded)

@@ -53,7 +53,8 @@ class _GatedRows(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gates, ids, table = ctx.saved_tensors
         grad_rows, grad_gates = gated_rows_backward(grad, gates, ids, table, ctx.scale)
-        return grad, grad_gates, None, table_gradient(ctx, grad_rows, ids, table), None
+        grad_table = table_gradient(ctx, grad_rows, ids, table) if ctx.needs_input_grad[3] else None
+        return grad, grad_gates, None, grad_table, None
 
 
 @op(plain_add_gated_rows)

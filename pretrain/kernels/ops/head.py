@@ -55,7 +55,7 @@ def plain_head_loss(
 
 
 def _chunked(
-    hidden: Tensor, weight: Tensor, problem: _Problem, grads: tuple[Tensor, Tensor] | None
+    hidden: Tensor, weight: Tensor, problem: _Problem, grads: tuple[Tensor, Tensor | None] | None
 ) -> HeadLoss:
     """If `grads` is given, fills the first with hidden's gradient and adds the weight's to the second."""
     targets, scale, loss, shard, columns = problem
@@ -74,7 +74,8 @@ def _chunked(
             continue
         statistics[:, rows] = loss.gradient_(logits, columns, local_targets[rows], weights[rows], shard)
         matmul_into_(grads[0][rows], logits, weight, False)
-        matmul_into_(grads[1], logits.T, hidden[rows], True)
+        if grads[1] is not None:  # or else the weight is frozen
+            matmul_into_(grads[1], logits.T, hidden[rows], True)
     return _summarise(statistics, targets, scale, loss)
 
 
@@ -92,7 +93,9 @@ class _HeadLoss(Function):
         grad_hidden = hidden.new_empty(hidden.shape)
         bucket = bucket_of(weight) if unscaled else None
         weight = _padded(weight, padding)
-        total, grad_weight = gradient_sum(None if bucket is None else _padded(bucket, padding), weight)
+        total = grad_weight = None
+        if ctx.needs_input_grad[1]:
+            total, grad_weight = gradient_sum(None if bucket is None else _padded(bucket, padding), weight)
         result = _chunked(hidden, weight, problem, (grad_hidden, total))
         ctx.save_for_backward(grad_hidden, None if grad_weight is None else grad_weight[: problem.columns])
         ctx.mark_non_differentiable(result.losses, result.is_top)
@@ -102,7 +105,9 @@ class _HeadLoss(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         grads = ctx.saved_tensors
-        return *(grads if ctx.unscaled else [grad * tensor for tensor in grads]), None, None, None
+        if not ctx.unscaled:
+            grads = [None if tensor is None else grad * tensor for tensor in grads]
+        return *grads, None, None, None
 
 
 @op(plain_head_loss)

@@ -69,7 +69,10 @@ class Linear:
     def input_gradient(
         self, grad: Tensor, weight: Tensor, kept: Operands, out: Tensor | None = None
     ) -> tuple[Tensor, Operands]:
-        """x's gradient, and the operands of the weight's: those made of `grad`, and then the `kept` ones."""
+        """x's gradient, and the operands of the weight's: those made of `grad`, and then the `kept` ones.
+
+        For a frozen weight, `kept` is empty.
+        """
         return _multiply(grad, weight, None, out), (grad, *kept)
 
     def weight_gradient_(self, total: Tensor, operands: Operands) -> None:
@@ -145,9 +148,34 @@ class _Project(Function):
         return None, None, grad_x, *([None] * count if fresh is None else fresh.split(rows)), *grad_biases
 
 
+class _ProjectFrozen(Function):
+    """The weights take no gradient, so nothing of x is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, linear: Linear, count: int, x: Tensor, *parameters: Tensor) -> Tensor:
+        weights = parameters[:count]
+        biases = parameters[count:]
+        out, _ = linear.forward(x, _joined(weights), _joined(biases) if biases else None)
+        ctx.save_for_backward(*weights)
+        ctx.call = linear, len(biases)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weights = ctx.saved_tensors
+        linear, biases = ctx.call
+        grad_x, _ = linear.input_gradient(grad, _joined(weights), ())
+        grad_biases: Sequence[Tensor | None] = [None] * biases
+        if any(ctx.needs_input_grad[3:]):
+            rows = [weight.shape[0] for weight in weights]
+            grad_biases = grad.sum(0, dtype=accumulation_dtype(grad.dtype)).split(rows)
+        return None, None, grad_x, *[None] * len(weights), *grad_biases
+
+
 def project(linear: Linear, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> Tensor:
     """One matmul for all the weights, whose outputs come side by side. Several are first copied together."""
-    return _Project.apply(linear, len(weights), x, *weights, *biases)
+    function = _Project if any(weight.requires_grad for weight in weights) else _ProjectFrozen
+    return function.apply(linear, len(weights), x, *weights, *biases)
 
 
 def _on_rows(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], linear: Linear) -> Tensor:

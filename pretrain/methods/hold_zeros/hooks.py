@@ -33,4 +33,4 @@ class HoldZerosHooks(OptimizerHooks):
         for state in reversed(self.states):
             weight = state.shard.master
             weight.masked_fill_(weight == 0, NEARLY_ZERO).masked_fill_(self._pruned.pop(), 0)
-        self.engine.copy_master_to_params()
+        self.publish_weights()

@@ -1,5 +1,7 @@
 """Rescales the queries and keys of the heads whose logits were too large."""
 
+from collections import Counter
+
 import torch
 
 from pretrain.arch.specs import TensorSpec
@@ -7,7 +9,7 @@ from pretrain.optim.hooks import OptimizerHooks, weights
 
 
 class QkClipHooks(OptimizerHooks):
-    """A key head that several queries share stays as it is, and the query takes all of the factor."""
+    """A key head that queries share, or a frozen matrix, stays as it is. The other takes all the factor."""
 
     def concerns(self, spec: TensorSpec) -> bool:
         shared = self.config.model.key_heads < self.config.model.heads
@@ -17,13 +19,14 @@ class QkClipHooks(OptimizerHooks):
     def edit_weights(self) -> None:
         model = self.config.model
         limit = self.config.optim.qk_clip
-        power = 1.0 if model.key_heads < model.heads else 0.5
+        matrices = Counter(spec.units for spec in self.specs if spec.kind == "matrix")
         factors = {}
         for spec in self.specs:
             largest = torch.stack(
                 [self.engine.metrics.total("logits", unit - 1) for unit in spec.units]
             ).amax(0)
+            power = 1 / max(matrices[spec.units], 1)
             by_row = ((limit / largest.clamp(min=limit)) ** power).repeat_interleave(model.head_size)
             factors[spec.name] = by_row.unsqueeze(1) if len(spec.shape) > 1 else by_row
         self.scale_rows(weights, factors)
-        self.engine.copy_master_to_params()
+        self.publish_weights()
