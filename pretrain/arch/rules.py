@@ -67,3 +67,10 @@ class AdamWSpec(RuleSpec):
 class BalanceSpec(RuleSpec):
     module = "pretrain.optim.rules.balance:Balance"
     for_matrices = False
+
+
+@RULES.register("frozen")
+class FrozenSpec(RuleSpec):
+    """No slots and no step: the optimizer never sees a frozen tensor."""
+
+    for_matrices = False

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 
+from pretrain.arch.model import model_specs
 from pretrain.checkpoint.catalog import first_to_resume, first_valid, newest_first, set_aside
 from pretrain.checkpoint.manifest import Manifest, read_manifest
 from pretrain.checkpoint.reader import CheckpointReader, Reader, in_threads
@@ -31,8 +32,18 @@ def load(path: Path, pieces: Sequence[Piece], world: World) -> Manifest:
             "Give the checkpoint's model keys, or start from its weights with model.init_from."
         )
     world.host.agree(lambda: reader.manifest.check_files(reader.path, world.rank, world.size))
-    world.host.agree(lambda: fill_pieces(reader, pieces))
+    thawed = _frozen_slots(reader.manifest, pieces)
+    world.host.agree(lambda: fill_pieces(reader, [piece for piece in pieces if piece.name not in thawed]))
+    for piece in pieces:
+        if piece.name in thawed:
+            piece.data.zero_()
     return reader.manifest
+
+
+def _frozen_slots(manifest: Manifest, pieces: Sequence[Piece]) -> set[str]:
+    """The optimizer state of weights that were frozen when it was saved. That starts from zero."""
+    frozen = {f"optimizer.{name}" for name, spec in model_specs(manifest.config.model).items() if spec.frozen}
+    return {piece.name for piece in pieces if piece.name.rpartition(".")[0] in frozen}
 
 
 def load_newest(run_dir: Path | str, pieces: Sequence[Piece], world: World) -> Manifest | None:

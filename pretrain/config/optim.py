@@ -1,12 +1,14 @@
 """The `optim` and `schedule` keys."""
 
-from typing import Annotated, Literal, Self
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from pretrain.config import newton_schulz
 from pretrain.config.roles import Role
 from pretrain.config.section import BelowOne, NonNegative, Positive, Section, Size, Text
+from pretrain.errors import suggest
 
 Duration = Annotated[int, Field(ge=0, lt=2**63)] | Annotated[float, Field(ge=0, le=1)]
 Exponent = Annotated[float, Field(ge=0, le=1)]
@@ -19,13 +21,57 @@ class GroupConfig(Section):
     """Default: `optim.weight_decay`."""
 
 
+class NamedGroup(Section):
+    match: Text | Annotated[list[Text], Field(min_length=1)]
+    """A glob of tensor names, or a list of them, which make [a group of your
+    own](runs.md#a-rate-for-some-tensors)."""
+    lr_scale: NonNegative = 1.0
+    """Multiplies the learning rate, on top of any other group that a tensor is in."""
+    weight_decay: NonNegative | None = None
+    """For all tensors that match, vectors too. Default: what each has without this group."""
+
+    @property
+    def globs(self) -> list[str]:
+        return [self.match] if isinstance(self.match, str) else self.match
+
+    def matches(self, tensor: str) -> bool:
+        return any(fnmatchcase(tensor, glob) for glob in self.globs)
+
+
 class Groups(Section):
+    """A group for each of three kinds of tensor. Any other name is a group of the user's."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, NamedGroup]
+
     embedding: GroupConfig = GroupConfig()
     """The input embedding, also when it is tied to the head, and the value embeddings."""
     head: GroupConfig = GroupConfig()
     """The untied output head."""
     scalar: GroupConfig = GroupConfig()
     """`model.residual_scalars`, of which b takes 100 times a's rate, and the value embeddings' gates."""
+
+    @property
+    def named(self) -> dict[str, NamedGroup]:
+        return self.__pydantic_extra__
+
+    def containing(self, tensor: str, kind: str) -> list[GroupConfig | NamedGroup]:
+        """The group of its kind first. The others go by name, so that their order changes no bit."""
+        of_kind = [getattr(self, kind)] if kind in Groups.model_fields else []
+        return [*of_kind, *(group for _, group in sorted(self.named.items()) if group.matches(tensor))]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_groups_have_globs(cls, groups: Any) -> Any:
+        """A group without one is more likely a misspelled kind."""
+        for name, group in groups.items() if isinstance(groups, dict) else ():
+            if name not in cls.model_fields and isinstance(group, dict) and "match" not in group:
+                hint = suggest(f"optim.groups.{name}", [f"optim.groups.{kind}" for kind in cls.model_fields])
+                raise ValueError(
+                    f"optim.groups.{name} is not a config key. {hint} For a group of your own, "
+                    f"name its tensors, as in 'optim.groups.{name}.match=layers.0.*'."
+                )
+        return groups
 
 
 class TransferConfig(Section):

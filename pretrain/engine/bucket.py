@@ -22,14 +22,17 @@ class Bucket:
 
     Normally the shards are views into the whole, and the collectives work in place. With
     `shard=parameters` the bucket is *transient*: the whole has memory only while a unit needs it.
+    A *frozen* bucket has no gradients. Unless it is transient, it is gathered only after it is loaded.
     """
 
     def __init__(self, plan: Plan, bucket: BucketPlan, world: World, dtype: torch.dtype) -> None:
         self._sharers = world.group("shard", plan.shard_groups(bucket))
         self._replicas = world.group("replica", plan.replica_groups(bucket))
         self.units = bucket.units
+        self.frozen = bucket.frozen
         self.spans_stages = len(bucket.split.pp_ranks) > 1
         self.transient = plan.config.parallel.shard == "parameters" and self._sharers.size > 1
+        self.stays_gathered = self.frozen and not self.transient
         self.parameters: dict[str, nn.Parameter] = {}
         self.joined: dict[tuple[str, ...], nn.Parameter] = {}  # weights that lie end to end, as one
         self.casts: dict[object, Any] = {}  # its weights in fp8, for as long as a step uses them
@@ -46,13 +49,14 @@ class Bucket:
         length = cuts.shard_length
         dtype = sum_dtype if bucket.full_precision else dtype
         self._weights = torch.zeros(length * self._sharers.size, dtype=dtype, device=world.device)
-        self._gradients = torch.zeros_like(self._weights, dtype=sum_dtype)
+        self._gradients = self._weights.new_zeros(0 if self.frozen else len(self._weights), dtype=sum_dtype)
         local = slice(index.shard * length, (index.shard + 1) * length)
         self._published = self._weights[local].clone() if self.transient else self._weights[local]
         self._gradient = self._gradients[local].clone() if self.transient else self._gradients[local]
         self._master = self._published.to(sum_dtype)  # the same memory, unless we compute in bf16
         primary = index.replica == plan.primary(bucket)
-        if plan.config.parallel.compress_gathers and dtype == torch.bfloat16 and self._sharers.size > 1:
+        gathers_often = self._sharers.size > 1 and not self.stays_gathered
+        if plan.config.parallel.compress_gathers and dtype == torch.bfloat16 and gathers_often:
             self.code = self._weights.new_empty(sum(code_sizes(length)), dtype=torch.uint8)
 
         for spec in bucket.specs:
@@ -70,15 +74,17 @@ class Bucket:
             shapes = [cuts.boxes[name].shape for name in names]
             rows = sum(shape[0] for shape in shapes)
             self.joined[names] = self._parameter(cuts.offsets[names[0]], (rows, *shapes[0][1:]))
+        self.mark_stale()
         self.reset()
 
     def _parameter(self, offset: int, shape: Shape) -> nn.Parameter:
-        parameter = nn.Parameter(self._weights.new_empty(0))
+        parameter = nn.Parameter(self._weights.new_empty(0), requires_grad=not self.frozen)
         at = slice(offset, offset + math.prod(shape))
         # Through `.data`, so that autograd does not take a gather for a change of the weights.
         parameter.data = self._weights[at].view(shape)
-        parameter.grad_dtype = self._gradients.dtype
-        parameter.grad = self._gradients[at].view(shape)
+        if not self.frozen:
+            parameter.grad_dtype = self._gradients.dtype
+            parameter.grad = self._gradients[at].view(shape)
         return parameter
 
     def copy_master_to_params(self) -> None:
@@ -92,13 +98,16 @@ class Bucket:
     def reset(self) -> None:
         """Forget all that is under way. A graph must hold every gather, and its capture may end halfway."""
         self._gathering, self._reducing = Pending(), Pending()
-        self._gathered = self._summing = self._has_gradient = False
+        self._gathered = self._gathered and self.stays_gathered
+        self._summing = self._has_gradient = False
         self.casts.clear()
         self._resize(self._weights, False)
         self._resize(self._gradients, False)
 
     def counted_gradients(self) -> list[Tensor]:
         """This rank's part of the gradient norm. The gaps between tensors are zero, so one span may serve."""
+        if self.frozen:
+            return []
         counted = [shard.gradient for shard in self.shards if shard.primary and shard.spec.kind != "balance"]
         return [self._gradient] if counted and len(counted) == len(self.shards) else counted
 

@@ -22,7 +22,7 @@ class Shard(NamedTuple):
     boxes: list[Box]
     primary: bool
     master: Tensor
-    gradient: Tensor
+    gradient: Tensor  # empty if the weight is frozen
     bf16_copy: Tensor | None  # the master in the compute dtype, where that differs
 
     def pieces(self, name: str, flat: Tensor) -> list[Piece]:

@@ -49,7 +49,7 @@ class BucketScheduler:
                 bucket.start_gather()
         for bucket in needed:
             bucket.wait_for_weights()
-            if self._passes[index].makes_gradients and bucket not in self._summing:
+            if self._passes[index].makes_gradients and not bucket.frozen and bucket not in self._summing:
                 bucket.open_gradients()
                 self._summing.append(bucket)
 

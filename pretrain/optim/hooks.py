@@ -17,7 +17,7 @@ class OptimizerHooks:
     def __init__(self, engine: Engine, states: list[ShardState]) -> None:
         self.engine = engine
         self.config = engine.config
-        self.specs = [spec for spec in engine.plan.specs.values() if self.concerns(spec)]
+        self.specs = [spec for spec in engine.plan.specs.values() if self.concerns(spec) and not spec.frozen]
         self.states = [state for state in states if self.concerns(state.shard.spec)]
 
     def concerns(self, spec: TensorSpec) -> bool:
@@ -30,7 +30,13 @@ class OptimizerHooks:
         """Muon's orthogonalised updates lie in the gradients' place, not yet scaled."""
 
     def edit_weights(self) -> None:
-        """After the update. Call `engine.copy_master_to_params` after changing them."""
+        """After the update. Call `publish_weights` after changing them."""
+
+    def publish_weights(self) -> None:
+        """Round the changed master weights to the compute dtype."""
+        for state in self.states:
+            if state.shard.bf16_copy is not None:
+                state.shard.bf16_copy.copy_(state.shard.master)
 
     def row_squares(self, flat_of: Callable[[ShardState], Tensor]) -> dict[str, Tensor]:
         """Each row's sum of squares, as [..., rows, 1], whole on every rank."""

@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pretrain.arch.model import model_specs, unit_flops
+from pretrain.arch.model import first_trained_unit, model_specs, unit_flops
 from pretrain.arch.specs import SPLIT_BY, TensorSpec
 from pretrain.config import Config
 from pretrain.sharding.boxes import Box, share
@@ -34,6 +34,7 @@ class BucketPlan:
     units: tuple[int, ...]
     split: Split
     full_precision: bool
+    frozen: bool
 
 
 class ShardIndex(NamedTuple):
@@ -76,10 +77,11 @@ class Plan:
         )
         self.stage_ranks = [stage_rank(s, self.mesh.pp, schedule_of(config)) for s in range(len(self.stages))]
         self._pp_rank = {unit: self.stage_ranks[s] for s, units in enumerate(self.stages) for unit in units}
+        self.first_trained_unit = first_trained_unit(self.specs.values(), self.stages[-1].stop)
 
         alike = defaultdict(list)
         for spec in self.specs.values():
-            alike[spec.units, self.split(spec), spec.full_precision].append(spec)
+            alike[spec.units, self.split(spec), spec.full_precision, spec.frozen].append(spec)
         self.buckets = [BucketPlan(tuple(specs), *key) for key, specs in alike.items()]
         self._bucket_of = {spec.name: bucket for bucket in self.buckets for spec in bucket.specs}
         self._sharers: dict[Split, list[list[int]]] = {}
