@@ -16,6 +16,7 @@ from pretrain.kernels.registry import Call, no_result, op, primitive
 from pretrain.kernels.samples import Samples, samples
 
 Operands = tuple[Tensor, ...]
+WeightGradient = Callable[[Operands], None]  # takes the operands, and sees to the weight's gradient
 
 
 Deferred = list[Callable[[], None]]  # each holds a matmul's operands, and adds its weight gradient
@@ -80,6 +81,22 @@ class Linear:
         grad, x = operands
         matmul_into_(total, grad.T, x, True)
 
+    def backward(
+        self, grad: Tensor, weight: Tensor, kept: Operands, weight_gradient: WeightGradient | None
+    ) -> Tensor:
+        """x's gradient. A subclass may call `weight_gradient` while a collective runs.
+
+        A frozen weight has none.
+        """
+        grad_x, operands = self.input_gradient(grad, weight, kept)
+        if weight_gradient is not None:
+            weight_gradient(operands)
+        return grad_x
+
+    def schedule(self, add_to_bucket: Callable[[], None]) -> None:
+        """Runs a weight gradient that autograd does not wait for. A subclass may run it later in backward."""
+        add_to_bucket()
+
 
 DENSE = Linear()
 
@@ -109,14 +126,18 @@ def deferred_queue() -> Deferred | None:
     return None if torch.compiler.is_compiling() else _deferred.get()
 
 
-def _add_weight_gradient(linear: Linear, sums: Sequence[Tensor], operands: Operands) -> None:
+def _add_weight_gradient(
+    linear: Linear, sums: Sequence[Tensor | None], rows: list[int], operands: Operands
+) -> None:
+    """`sums` has one for each of the joined weights, or None where that is frozen."""
+    first = next(running for running in sums if running is not None)
     if len(sums) == 1:
-        return linear.weight_gradient_(sums[0], operands)
-    rows = [len(running) for running in sums]
-    total = sums[0].new_zeros(sum(rows), *sums[0].shape[1:])
+        return linear.weight_gradient_(first, operands)
+    total = first.new_zeros(sum(rows), *first.shape[1:])
     linear.weight_gradient_(total, operands)
     for running, part in zip(sums, total.split(rows), strict=True):
-        running += part
+        if running is not None:
+            running += part
 
 
 class _Project(Function):
@@ -125,57 +146,41 @@ class _Project(Function):
         weights = parameters[:count]
         biases = parameters[count:]
         out, kept = linear.forward(x, _joined(weights), _joined(biases) if biases else None)
-        ctx.save_for_backward(*weights, *kept)
-        ctx.call = linear, count, len(biases), [bucket_of(weight) for weight in weights], deferred_queue()
+        ctx.trained = [parameter.requires_grad for parameter in parameters]
+        ctx.save_for_backward(*weights, *(kept if any(ctx.trained[:count]) else ()))
+        ctx.call = linear, count, [bucket_of(weight) for weight in weights], deferred_queue()
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        (linear, count, biases, buckets, queue) = ctx.call
+        linear, count, buckets, queue = ctx.call
         weight = _joined(saved[:count])
-        fresh = None
-        grad_x, operands = linear.input_gradient(grad, weight, saved[count:])
-        if queue is not None and all(bucket is not None for bucket in buckets):
-            queue.append(functools.partial(_add_weight_gradient, linear, buckets, operands))
-        else:
-            total, fresh = gradient_sum(buckets[0] if count == 1 else None, weight)
-            linear.weight_gradient_(total, operands)
-        if fresh is None and not biases:
-            return None, None, grad_x, *[None] * count
+        kept = saved[count:]
         rows = [tensor.shape[0] for tensor in saved[:count]]
-        grad_biases = grad.sum(0, dtype=accumulation_dtype(weight.dtype)).split(rows) if biases else ()
-        return None, None, grad_x, *([None] * count if fresh is None else fresh.split(rows)), *grad_biases
+        trained_buckets = [buckets[index] for index in range(count) if ctx.trained[index]]
 
+        def into_buckets(operands: Operands) -> None:
+            schedule = linear.schedule if queue is None else queue.append
+            schedule(functools.partial(_add_weight_gradient, linear, buckets, rows, operands))
 
-class _ProjectFrozen(Function):
-    """The weights take no gradient, so nothing of x is kept."""
-
-    @staticmethod
-    def forward(ctx: Any, linear: Linear, count: int, x: Tensor, *parameters: Tensor) -> Tensor:
-        weights = parameters[:count]
-        biases = parameters[count:]
-        out, _ = linear.forward(x, _joined(weights), _joined(biases) if biases else None)
-        ctx.save_for_backward(*weights)
-        ctx.call = linear, len(biases)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weights = ctx.saved_tensors
-        linear, biases = ctx.call
-        grad_x, _ = linear.input_gradient(grad, _joined(weights), ())
-        grad_biases: Sequence[Tensor | None] = [None] * biases
-        if any(ctx.needs_input_grad[3:]):
-            rows = [weight.shape[0] for weight in weights]
-            grad_biases = grad.sum(0, dtype=accumulation_dtype(grad.dtype)).split(rows)
-        return None, None, grad_x, *[None] * len(weights), *grad_biases
+        grads: list[Tensor | None] = [None] * len(ctx.trained)  # the weights', then the biases'
+        if not trained_buckets:
+            grad_x = linear.backward(grad, weight, kept, None)
+        elif all(bucket is not None for bucket in trained_buckets):
+            grad_x = linear.backward(grad, weight, kept, into_buckets)
+        else:
+            fresh, _ = gradient_sum(None, weight)
+            grad_x = linear.backward(grad, weight, kept, functools.partial(linear.weight_gradient_, fresh))
+            grads[:count] = fresh.split(rows)
+        if any(ctx.trained[count:]):
+            grads[count:] = grad.sum(0, dtype=accumulation_dtype(weight.dtype)).split(rows)
+        return None, None, grad_x, *grads
 
 
 def project(linear: Linear, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> Tensor:
     """One matmul for all the weights, whose outputs come side by side. Several are first copied together."""
-    function = _Project if any(weight.requires_grad for weight in weights) else _ProjectFrozen
-    return function.apply(linear, len(weights), x, *weights, *biases)
+    return _Project.apply(linear, len(weights), x, *weights, *biases)
 
 
 def _on_rows(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], linear: Linear) -> Tensor:
