@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pretrain.arch import attention  # noqa: F401  (it registers its kinds)
+from pretrain.arch import attention, recurrent  # noqa: F401  (they register their kinds)
 from pretrain.arch.absent import AbsentSpec
 from pretrain.arch.feed_forward import FeedForwardSpec
 from pretrain.arch.layer import LayerSpec, RankSizes, Statistic, stream_norm

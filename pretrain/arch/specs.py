@@ -2,6 +2,7 @@
 
 import math
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -10,14 +11,20 @@ from pretrain.errors import UserError, suggest
 from pretrain.registry import RULES
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from pretrain.arch.rules import RuleSpec
 
 Shape = tuple[int, ...]
-Kind = Literal["matrix", "embedding", "head", "norm", "bias", "scalar", "router", "balance"]
+Draw = Callable[["np.random.Generator", Shape], "np.ndarray"]  # a whole tensor's initial values
+# A `gate` is a projection too thin for Muon, a `conv` a convolution's taps, a `decay` a recurrence's rates.
+Kind = Literal[
+    "matrix", "embedding", "head", "norm", "bias", "scalar", "router", "balance", "gate", "conv", "decay"
+]
 KINDS = typing.get_args(Kind)
 
 # Each logical axis, and the axis of the mesh that splits it, as in GSPMD (arXiv 2105.04663).
-SPLIT_BY = {"vocab": "tp", "heads": "tp", "kv_heads": "tp", "mlp": "tp", "expert": "ep"}
+SPLIT_BY = {"vocab": "tp", "heads": "tp", "kv_heads": "tp", "groups": "tp", "mlp": "tp", "expert": "ep"}
 NEVER_SPLIT = ("dim", "head_dim", "out", "choice", "entry", "latent", "token")
 
 
@@ -32,11 +39,13 @@ class TensorSpec:
     ] = ()  # who uses it: 0 is the embedding, 1 to `layers` the blocks, the last the head
     joined: str | None = None  # weights with one such name lie end to end in their bucket, for one matmul
     zero_centered: bool = False  # a norm's gain is 1 + this tensor
-    initial: float | None = field(default=None, compare=False)  # a vector's. Default: a gain of 1, or else 0
+    # A number fills a vector. Default: a gain of 1, other vectors 0, and a normal draw for the rest.
+    initial: float | Draw | None = field(default=None, compare=False)
     lr_scale: float = 1.0
     layer: str | None = (
         None  # the kind of layer that holds it: attention, mlp, moe, a method's name, or block
     )
+    heads: int | None = None  # `tp` cuts only between these. Default: the model's, by the axis's name
     frozen: bool = False  # it has no gradient and no optimizer state, and never changes
 
     @property
@@ -58,8 +67,8 @@ class TensorSpec:
 
     @property
     def full_precision(self) -> bool:
-        """Routing is a hard choice, so its tensors are never rounded to bf16."""
-        return self.kind in ("router", "balance")
+        """Never rounded to bf16: routing is a hard choice, and a decay's error compounds with each token."""
+        return self.kind in ("router", "balance", "decay")
 
     def rule(self, config: Config) -> str:
         """The name of the update rule that moves it."""
@@ -89,6 +98,8 @@ def tensor(name: str, kind: Kind, joined: str | None = None, **axes: int) -> Ten
 def matrix_shape(spec: TensorSpec, config: Config) -> tuple[int, int]:
     """Of what an update rule takes as one matrix."""
     heads = {"heads": config.model.heads, "kv_heads": config.model.key_heads}.get(spec.axes[0], 1)
+    if spec.heads and spec.axes[0] in SPLIT_BY:
+        heads = spec.heads
     return spec.shape[-2] // (heads if config.optim.split_heads else 1), spec.shape[-1]
 
 

@@ -9,6 +9,7 @@ from pretrain.arch.method import methods_of
 from pretrain.config.changes import covers
 from pretrain.config.model import ModelConfig, shortest_pattern
 from pretrain.config.origins import flatten
+from pretrain.config.recurrent import RECURRENT_KINDS
 from pretrain.config.roles import Role, keys_with
 from pretrain.registry import METHODS
 
@@ -60,13 +61,17 @@ def traits(model: ModelConfig) -> dict[str, Any]:
     off = [name for name in ("moe", *METHODS) if name not in on] + (
         [] if moe.experts else ["sparse_feed_forward"]
     )
-    if model.attention == "gqa":
+    if model.attention_kinds <= {"gqa", *RECURRENT_KINDS}:
         off += ["mla"]
+    off += RECURRENT_KINDS  # added below, with their defaults filled in
     values: dict[str, Any] = {key: functools.reduce(getattr, key.split("."), model) for key in always}
     defaults = dict(flatten(type(model).model_construct().model_dump()))
     for key, value in flatten(model.model_dump(exclude={"options"})):
         if not covers([*always, *idle, *off], key) and (covers(on, key) or value != defaults.get(key)):
             values[key] = value
+    for kind in RECURRENT_KINDS:
+        if kind in model.attention_kinds:
+            values |= dict(flatten({kind: model.mixer_keys(kind).model_dump()}))
     if model.options:
         values |= {"options": model.options}
     values = {key: value for key, value in values.items() if not covers(_WITH_EQUIVALENT_VALUES, key)}

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pretrain.config.origins import flatten
+from pretrain.config.recurrent import RECURRENT_KINDS
 from pretrain.config.roles import Role, keys_with
 from pretrain.config.schema import Config
 from pretrain.plugins.locate import short_name
@@ -25,6 +26,9 @@ def _defining(config: Config) -> dict[str, Any]:
     data = config.data
     # Spelling out a default changes nothing, and neither does a key that another overrides.
     values |= {"model.kv_heads": model.key_heads, "model.head_dim": model.head_size}
+    for kind in RECURRENT_KINDS:
+        if kind in model.attention_kinds:
+            values |= dict(flatten({"model": {kind: model.mixer_keys(kind).model_dump()}}))
     if data.validation:
         values |= {"data.holdout": None}
     if data.mix:

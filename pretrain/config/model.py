@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from pretrain.config.methods import ElasticConfig, SparseAttentionConfig, TapeConfig
 from pretrain.config.options import Groups
+from pretrain.config.recurrent import RECURRENT_KINDS, ConvConfig, GdnConfig, KdaConfig, Mamba2Config
 from pretrain.config.roles import Role, keys_with
 from pretrain.config.section import (
     BelowOne,
@@ -25,7 +26,7 @@ Width = Annotated[Size, Field(le=2**24)]
 RopeBase = Annotated[float, Field(gt=1)]
 NormPlacement = Literal["pre", "post", "sandwich"]
 NONE = "none"  # the kind of a layer that a block lacks
-_NOT_ATTENTION = ("gdn", "kda", "mamba2", "conv", NONE)
+_NOT_ATTENTION = (*RECURRENT_KINDS, NONE)
 
 
 def _one_if_alike(kinds: list[str]) -> list[str] | str:
@@ -197,8 +198,9 @@ class ModelConfig(Section):
     """With a gate: `swiglu`, `geglu` or `clamped_swiglu`. Without: `relu2`, `gelu` or `gelu_exact`. Or a
     plugin's. `geglu` and `gelu` take the tanh form."""
     attention: Text | Annotated[list[Text], Field(min_length=1), AfterValidator(_one_if_alike)] = "gqa"
-    """The kind of sequence mixer: `gqa` (grouped-query attention), `mla` (multi-head latent attention), or a
-    plugin's. A list repeats over the layers. A block with `none` has only its feed-forward layer."""
+    """The kind of sequence mixer: `gqa` (grouped-query attention), `mla` (multi-head latent attention),
+    [`gdn`, `kda`, `mamba2`, `conv`](hybrids.md), or a plugin's. A list repeats over the layers. A block with
+    `none` has only its feed-forward layer."""
     feed_forward: Text | Annotated[list[Text], Field(min_length=1), AfterValidator(_one_if_alike)] = "mlp"
     """The kind of dense feed-forward layer: `mlp`, or a plugin's. A list repeats over the layers. A block
     with `none` has only its mixer. If the list has `moe`, those layers and no others are sparse."""
@@ -296,6 +298,10 @@ class ModelConfig(Section):
     mtp_loss: Annotated[NonNegative, Role.ONLY_TRAINING_READS | Role.NO_LOGIT] = 0.3
     """Weight of that prediction's loss."""
     mla: MlaConfig = MlaConfig()
+    gdn: GdnConfig = GdnConfig()
+    kda: KdaConfig = KdaConfig()
+    mamba2: Mamba2Config = Mamba2Config()
+    conv: ConvConfig = ConvConfig()
     moe: MoeConfig = MoeConfig()
     sparse_attention: SparseAttentionConfig = SparseAttentionConfig()
     tape: TapeConfig = TapeConfig()
@@ -380,6 +386,10 @@ class ModelConfig(Section):
     def attention_kinds(self) -> set[str]:
         return set(as_list(self.attention))
 
+    def mixer_keys(self, kind: str) -> Any:
+        """The group `gdn`, `kda`, `mamba2` or `conv`, with every default filled in."""
+        return getattr(self, kind).with_defaults(self.heads, self.head_size, self.norm_eps)
+
     def window_of(self, layer: int) -> int | None:
         sizes = self.window if isinstance(self.window, list) else [self.window]
         return (sizes[layer % len(sizes)] or None) if sizes else None
@@ -443,7 +453,7 @@ class ModelConfig(Section):
                 f"model.moe.dense_layers={self.moe.dense_layers} leaves none of model.layers={self.layers} "
                 "sparse. Use fewer, or model.moe.experts=0."
             )
-        for problem in (*self._rope_problems(), *self._mla_problems()):
+        for problem in (*self._rope_problems(), *self._mla_problems(), *self._recurrent_problems()):
             raise ValueError(problem)
         return self
 
@@ -488,6 +498,15 @@ class ModelConfig(Section):
                 for name in ("short_factor", "long_factor"):
                     if len(getattr(scaling, name) or ()) != self.rope_size // 2:
                         yield f"model.{key}.{name} needs {self.rope_size // 2} numbers, one for each pair."
+
+    def _recurrent_problems(self) -> Iterator[str]:
+        for kind, key in ("gdn", "key_heads"), ("mamba2", "groups"):
+            keys = self.mixer_keys(kind)
+            if kind in self.attention_kinds and keys.heads % (count := getattr(keys, key)):
+                yield (
+                    f"model.{kind}.{key}={count} does not divide model.{kind}.heads={keys.heads}. "
+                    f"Use model.{kind}.{key}={nearest_divisor(keys.heads, count)}."
+                )
 
     def _mla_problems(self) -> Iterator[str]:
         if "mla" not in self.attention_kinds:

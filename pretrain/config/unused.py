@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pretrain.config.changes import covers
 from pretrain.config.model import RopeScaling
 from pretrain.config.origins import Level, flatten
+from pretrain.config.recurrent import RECURRENT_KINDS
 from pretrain.config.roles import Role, keys_with
 from pretrain.config.schema import Config
 
@@ -73,6 +74,8 @@ def _rules(config: Config) -> Iterator[tuple[object, str, list[str]]]:
     has_window = any(map(model.window_of, range(model.layers)))
     yield not has_window, "no layer has a window", ["model.local_rope_theta", "model.local_rope_scaling"]
     yield model.attention == "gqa", "model.attention is gqa", ["model.mla"]
+    for kind in RECURRENT_KINDS:
+        yield kind not in model.attention_kinds, f"model.attention has no {kind}", [f"model.{kind}"]
     yield not model.mtp, "model.mtp is false", ["model.mtp_loss"]
     yield objective == "next_token", "train.objective.name is next_token", ["train.objective.until"]
     yield data.mix, "data.mix overrides it", ["data.train"]

@@ -22,6 +22,7 @@ from pretrain.kernels.ops.decode import decode_weights_
 from pretrain.kernels.ops.dropout import Dropout, dropout_add
 from pretrain.kernels.ops.embedding import embedding
 from pretrain.kernels.ops.gate import sigmoid_gate
+from pretrain.kernels.ops.gated_norm import gated_norm
 from pretrain.kernels.ops.gated_rows import add_gated_rows
 from pretrain.kernels.ops.grouped_linear import grouped_linear, joined_grouped_linear
 from pretrain.kernels.ops.head import HeadLoss, head_loss
@@ -37,8 +38,10 @@ from pretrain.kernels.ops.norms import (
     rms_norm,
     split_rms_norm,
 )
+from pretrain.kernels.ops.recurrence import recurrence
 from pretrain.kernels.ops.rope import norm_rope, split_heads
 from pretrain.kernels.ops.routing import combine, permute
+from pretrain.kernels.ops.short_conv import short_conv
 from pretrain.kernels.ops.soft_cap import soft_cap
 from pretrain.kernels.ops.swiglu import joined_swiglu
 from pretrain.kernels.ops.updates import sum_of_squares
@@ -66,6 +69,7 @@ __all__ = [
     "embedding",
     "fork_layer_norm",
     "fork_rms_norm",
+    "gated_norm",
     "gelu",
     "gelu_exact",
     "grouped_linear",
@@ -81,8 +85,10 @@ __all__ = [
     "newton_schulz_",
     "norm_rope",
     "permute",
+    "recurrence",
     "relu2",
     "rms_norm",
+    "short_conv",
     "sigmoid_gate",
     "soft_cap",
     "split_heads",

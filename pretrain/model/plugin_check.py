@@ -91,6 +91,9 @@ class _TokenwiseCache(KeyValueCache):
         self.has_recurrence = True
         return torch.cat([run(token, None)[0] for token in x.split(1)])
 
+    def recur_rows(self, layer: object, run: Any, *inputs: Tensor) -> Tensor:
+        return run(*(x[:, None] for x in inputs), None)[0][:, 0]
+
     def attend(self, layer: object, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **named: Any) -> Tensor:
         group = q.shape[2] // k.shape[2]
         k = k.repeat_interleave(group, 2)

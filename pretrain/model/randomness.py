@@ -24,6 +24,11 @@ def initial_values(
 
     `each` is `map`, or that of a pool of threads: numpy draws without the interpreter's lock.
     """
+    if callable(spec.initial):
+        whole = spec.initial(
+            np.random.Generator(np.random.Philox(key=hashed_key(seed, spec.name))), spec.shape
+        )
+        return np.array(whole[box.within(Box.whole(spec.shape))], np.float32)
     if spec.is_vector or not std:
         usual = spec.kind == "norm" and not spec.zero_centered
         return np.full(box.shape, usual if spec.initial is None else spec.initial, np.float32)

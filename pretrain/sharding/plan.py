@@ -116,6 +116,7 @@ class Plan:
         tp_parts = self.mesh.tp if "tp" in mesh_axes else 1
         if "kv_heads" in spec.axes:  # where tp does not divide them, neighbouring ranks share some
             tp_parts = math.gcd(tp_parts, self.config.model.key_heads)
+        tp_parts = math.gcd(tp_parts, spec.heads or 0)
         pp_ranks = tuple(sorted({self._pp_rank[unit] for unit in spec.units}))
         return Split(pp_ranks, tp_parts, self.mesh.ep if "ep" in mesh_axes else 1)
 
