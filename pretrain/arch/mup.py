@@ -25,7 +25,7 @@ class Settings(NamedTuple):
 def _reads_the_width(spec: TensorSpec) -> bool:
     """Whether each output is a sum over a hidden axis. The head has a multiplier instead."""
     is_router = spec.kind == "router" and spec.axes[0] == "choice"
-    return (spec.kind == "matrix" or is_router) and spec.axes[-1] in HIDDEN
+    return (spec.kind in ("matrix", "gate") or is_router) and spec.axes[-1] in HIDDEN
 
 
 def _table_factor(spec: TensorSpec, model: ModelConfig) -> float:
@@ -93,7 +93,8 @@ def describe_groups(config: Config, peak: float) -> str:
         rule = spec.rule(config)
         values = f"{rule}, rate {peak * settings.lr_scale:.3g}, decay {settings.weight_decay:.3g}"
         values += f", eps {settings.eps:.3g}" if rule == "adamw" else ""
-        values += "" if spec.is_vector else f", initial std {initial_std(spec, model):.3g}"
+        is_normal = not (spec.is_vector or callable(spec.initial))
+        values += f", initial std {initial_std(spec, model):.3g}" if is_normal else ""
         name = spec.name.split(".", 2)[-1] if spec.kind == "matrix" else spec.kind
         groups.setdefault(values, {})[name] = None
     title = (

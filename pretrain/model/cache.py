@@ -2,7 +2,7 @@
 
 Rows of any lengths end at the same column, so one kernel call serves them all, and a mask hides the columns
 before a row's start. A pass takes its tokens as one long row: each row's new tokens, and then the prompts of
-the rows that are refilled. Only `attend` and `recur` take them apart.
+the rows that are refilled. Only `attend`, `recur` and `recur_rows` take them apart.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,6 +18,7 @@ from pretrain import kernels
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # attention, of q, k, v and `first`
 Recurrence = Callable[[Tensor, Any], tuple[Tensor, Any]]  # (x [tokens, ...], state or None) -> (y, state)
+State = Tensor | None  # [rows, ...] in `recur_rows`; None at the start
 
 
 class Span(NamedTuple):
@@ -103,6 +104,28 @@ class KeyValueCache:
         of_prompts = [advance(row, prompt) for row, prompt in zip(self._prompts, prompts, strict=True)]
         of_new = [advance(row, tokens) for row, tokens in enumerate(new.chunk(rows))]
         return torch.cat([*of_new, *of_prompts])
+
+    def recur_rows(self, layer: object, run: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor) -> Tensor:
+        """As `recur`, with all rows in one call. The state is one tensor, and starts as zeros.
+
+        `run(*inputs, state)` gets each input as [rows, positions, ...], and returns its output and new state.
+        """
+        states = [self._states.setdefault(row, {}) for row in range(len(self._sizes))]
+        cuts = [len(states) * self._new, *map(len, self._prompts.values())]
+        new, *prompts = zip(*(x.split(cuts) for x in inputs), strict=True)
+        outputs = []
+        for row, prompt in zip(self._prompts, prompts, strict=True):
+            output, state = run(*(x[None] for x in prompt), None)
+            states[row][layer] = state[0]
+            outputs.append(output[0])
+        before = None
+        if known := [of_row[layer] for of_row in states if layer in of_row]:
+            zeros = torch.zeros_like(known[0])
+            before = torch.stack([of_row.get(layer, zeros) for of_row in states])
+        output, after = run(*(x.unflatten(0, (len(states), -1)) for x in new), before)
+        for of_row, state in zip(states, after, strict=True):
+            of_row[layer] = state
+        return torch.cat([output.flatten(0, 1), *outputs])
 
     def extend(self, layer: object, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Add the new columns, and return all."""
