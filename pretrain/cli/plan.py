@@ -28,6 +28,7 @@ FIGURES = {  # option: the device's field, its unit, and the help
     "memory-bandwidth": ("memory_bandwidth", 1e9, "GB/s"),
     "link": ("link_bandwidth", 1e9, "GB/s one way, from a device to the others of its node"),
     "network": ("network_bandwidth", 1e9, "GB/s one way, from a device to other nodes"),
+    "host-link": ("host_bandwidth", 1e9, "GB/s one way, from a device to the host's memory"),
     "gpus-per-node": ("gpus_per_node", 1, "devices in a node"),
 }
 

@@ -179,9 +179,9 @@ class Estimate:
     def _kept(self, kind: UnitKind, recompute: str) -> float:
         """Bytes for each token that a unit keeps for backward."""
         saved = _saved(kind, self.sizes, recompute)
-        return saved if recompute == "full" else saved + self._context_cost(kind).ring_saved
+        return saved if recompute == "full" else saved + self.context_cost(kind).ring_saved
 
-    def _context_cost(self, kind: UnitKind) -> ContextCost:
+    def context_cost(self, kind: UnitKind) -> ContextCost:
         if self.mesh.cp == 1 or not isinstance(kind.spec, BlockSpec):
             return ContextCost()
         return kind.spec.attention.context_cost(self.context)
@@ -198,7 +198,7 @@ class Estimate:
         ]
         if self.ulysses > 1 and recompute != "full":
             for index, stage in enumerate(rank.stages):
-                sizes[index] += sum(self._context_cost(kind).ulysses_saved * n for kind, n in stage.items())
+                sizes[index] += sum(self.context_cost(kind).ulysses_saved * n for kind, n in stage.items())
         if self.schedule != "1f1b":
             sizes += [sum(deferred_bytes(kind, self.sizes) * n for kind, n in s.items()) for s in rank.stages]
             # The work space already has the operands of the block that backward is in.
@@ -286,7 +286,7 @@ class Estimate:
         sizes = {
             "dp": sum(count * self._bucket_bytes(bucket, rank) for bucket, count in rank.buckets.items()),
             "tp": self.tp_collectives(rank) * stream * (1 - 1 / mesh.tp),
-            "cp": sum(count * self._context_cost(kind).ring_sent for kind, count in rank.units.items())
+            "cp": sum(count * self.context_cost(kind).ring_sent for kind, count in rank.units.items())
             * tokens
             + self.ulysses_bytes(rank),
             "pp": (2 * len(rank.stages) - ends) * tokens * between * self.itemsize,
@@ -301,9 +301,20 @@ class Estimate:
             reduces = self.micro_batches * max(1, len(users & {"embedding", "head"}))
             # The ends turn round while they still hold their weights.
             gathers = reduces + ("embedding" in users) if users & {"embedding", "head"} else 2 * reduces
-        width = self._code(bucket) / bucket.shard or self._width(bucket)
-        shared = (bucket.shards - 1) * (gathers * width + reduces * self.sum_itemsize)
-        return bucket.shard * (shared + 2 * (1 - 1 / bucket.replicas) * self.sum_itemsize)
+        sent = gathers * self.gather_bytes(bucket) + reduces * self.reduce_bytes(bucket)
+        return sent + self.replica_bytes(bucket)
+
+    def gather_bytes(self, bucket: BucketSize) -> float:
+        """What a rank sends in one all-gather of its weights."""
+        return (bucket.shards - 1) * (self._code(bucket) or bucket.shard * self._width(bucket))
+
+    def reduce_bytes(self, bucket: BucketSize) -> float:
+        """The same for one reduce-scatter of its gradients."""
+        return (bucket.shards - 1) * bucket.shard * self.sum_itemsize
+
+    def replica_bytes(self, bucket: BucketSize) -> float:
+        """The same for the step's all-reduce of a shard's gradients among its replicas."""
+        return 2 * (1 - 1 / bucket.replicas) * bucket.shard * self.sum_itemsize
 
     def tp_collectives(self, rank: Footprint) -> float:
         """All-gathers and reduce-scatters of the residual stream in a micro-batch. An all-reduce is two."""
@@ -325,5 +336,5 @@ class Estimate:
             return 0
         tokens = max(self.rows, self.micro_batches) * self.positions
         passes = 3 if self.config.train.recompute == "full" else 2
-        per_layer = sum(count * self._context_cost(kind).ulysses_traded for kind, count in rank.units.items())
+        per_layer = sum(count * self.context_cost(kind).ulysses_traded for kind, count in rank.units.items())
         return per_layer * tokens * passes * (1 - 1 / self.ulysses)

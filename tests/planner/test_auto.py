@@ -139,7 +139,7 @@ def test_verify_proves_the_layout_that_training_would_take(place):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "name", "gibibytes"), [("NVIDIA H100 80GB HBM3", "H100", 79), ("L40S", "custom", 44)]
+    ("gpu", "name", "gibibytes"), [("NVIDIA H100 80GB HBM3", "H100", 79), ("NVIDIA L20", "custom", 44)]
 )
 def test_gpus_get_the_layout_that_plan_gives_for_them(monkeypatch, gpu, name, gibibytes):
     words = ("+experiment=llama3_8b", "train.precision=bf16", "parallel.cp=1", "parallel.pp=1", AUTO)
