@@ -85,7 +85,17 @@ def traits(model: ModelConfig) -> dict[str, Any]:
         "ffn_dim": model.ffn_dim if any(map(model.is_dense, layers)) else None,
         "window": [model.window_of(layer) if model.attends(layer) else None for layer in layers],
         "nope_every": rotates,
-        **({"moe.ffn_dim": model.expert_width} if moe.experts else {}),
+        **(_expert_widths(model) if moe.experts else {}),
+    }
+
+
+def _expert_widths(model: ModelConfig) -> dict[str, int | None]:
+    """Shared experts act as one, so only their total width counts."""
+    count, left_over = divmod(model.shared_width, model.expert_width)
+    return {
+        "moe.ffn_dim": model.expert_width,
+        "moe.shared_experts": 1 if left_over else count,
+        "moe.shared_ffn_dim": model.shared_width if left_over else None,
     }
 
 
@@ -119,7 +129,6 @@ def _canonical_values(model: ModelConfig) -> dict[str, Any]:
         "moe.latent_dim": moe.experts and moe.latent_dim,
         "moe.groups": limited and moe.groups,
         "moe.top_groups": limited and moe.top_groups,
-        "moe.shared_ffn_dim": has_shared and moe.shared_ffn_dim != model.expert_width and moe.shared_ffn_dim,
         "moe.shared_gate": has_shared and moe.shared_gate,
         "base_dim": model.transfer_logit_scale != 1 and model.base_dim,
         "base_layers": model.transfer_branch_scale != 1 and model.base_layers,

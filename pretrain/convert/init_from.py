@@ -67,6 +67,8 @@ def resolve_init_from(config: Config, to_train: bool = False) -> Config:
         reader = open_source(source)
     except UserError as error:
         raise UserError(f"model.init_from: {error}") from None
+    if isinstance(reader, PretrainedReader):
+        reader.say_what_is_left_out()
     trained = reader.trained_config.model
     taken = {f"model.{key}": value for key, value in _taken_keys(config, trained).items()}
     path = Path(source).expanduser()

@@ -47,8 +47,11 @@ MODELS = {
     "llama3_70b": model("llama3_70b", 64, f"{SHARDED} parallel.tp=8", seq_len=8192, rows=8),
     "micro_square": Case("+experiment=micro model=micro_square"),
     "micro_wide": Case("+experiment=micro model=micro_wide"),
+    "nemotron3_nano": model("nemotron3_nano", 16, SHARDED),
     "olmo2_7b": model("olmo2_7b", 8),
+    "olmo_hybrid_7b": model("olmo_hybrid_7b", 8),
     "qwen3_30b_a3b": model("qwen3_30b_a3b", 16, f"{SHARDED} parallel.ep=8"),
+    "qwen3_5_35b_a3b": model("qwen3_5_35b_a3b", 16, f"{SHARDED} parallel.ep=8"),
     "qwen3_8b": model("qwen3_8b", 8, SHARDED),
     "small": Case("+experiment=tiny model=small"),
 }
