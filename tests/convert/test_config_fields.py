@@ -263,7 +263,7 @@ def test_a_wrapper_may_leave_the_language_models_sizes_to_their_defaults():
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"model_type": "qwen3_next"}, "model_type=qwen3_next"),
+        ({"model_type": "deepseek_v32"}, "model_type=deepseek_v32"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mamba"}}, "model_type=mamba"),
         ({"model_type": "gemma3"}, "text_config"),
         ({"model_type": "gemma3", "text_config": {}, "quantization_config": {"quant_method": "awq"}}, "awq"),

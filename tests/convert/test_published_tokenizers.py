@@ -172,8 +172,10 @@ def test_each_family_that_transformers_4_knows_gives_it_the_same_logits(tmp_path
     words = [sys.executable, "-c", LOGITS_IN_VERSION_4, tmp_path / "out", json.dumps(ids)]
     environment = os.environ | {"PYTHONPATH": os.environ["TRANSFORMERS4"]}
     found = json.loads(subprocess.check_output(words, env=environment, stdin=subprocess.DEVNULL))
-    later = {"ministral", "olmo3", "glm4_moe", "gpt_oss", "ernie4_5", "ernie4_5_moe"}
-    assert set(expected) - set(found) == later
+    later = {"ministral", "olmo3", "glm4_moe", "gpt_oss", "ernie4_5", "ernie4_5_moe", "glm4_moe_lite"}
+    later |= {"minimax_m2", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo_hybrid", "kimi_linear"}
+    later |= {"nemotron_h", "lfm2", "lfm2_moe"}
+    assert {case.partition("-")[0] for case in set(expected) - set(found)} == later
     assert [case for case in found if found[case] != pytest.approx(expected[case], abs=1e-4)] == []
 
 

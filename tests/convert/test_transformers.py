@@ -86,7 +86,9 @@ def test_import_and_export_keep_logits_gradients_and_tensors(tmp_path, capsys, c
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
     exported = reopened(tmp_path / "out")
     assert type(exported) is type(model)
-    torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "in"), atol=0, rtol=0)
+    torch.testing.assert_close(exported.state_dict(), model.state_dict(), atol=0, rtol=0)
+    if not case.startswith(("olmo_hybrid", "kimi_linear")):  # which transformers saves unlike the published
+        torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "in"), atol=0, rtol=0)
 
     ours = load_model(tmp_path / "in", f"data.seq_len={TOKENS.shape[1]}")
     logits = backward(ours(tokens))
@@ -100,6 +102,8 @@ def test_import_and_export_keep_logits_gradients_and_tensors(tmp_path, capsys, c
 def test_keys_that_are_left_out_take_transformers_defaults(family):
     sizes = {"hidden_size": 256, "intermediate_size": 8, "num_hidden_layers": 32, "num_attention_heads": 32}
     sizes |= {"num_attention_heads": 128} if family == "deepseek_v3" else {}  # as many as its keys
+    sizes |= {"num_attention_heads": 20} if family == "glm4_moe_lite" else {}
+    sizes |= {"layer_types": ["conv", "full_attention"] * 16} if family == "lfm2_moe" else {}  # no default
     for more in ({}, {"use_sliding_window": True}):
         fields = sizes | more | {"model_type": family, "vocab_size": 200_000}
         assert traits(from_transformers(fields)) == traits(
@@ -107,11 +111,17 @@ def test_keys_that_are_left_out_take_transformers_defaults(family):
         )
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "ernie4_5_moe"])
-def test_experts_saved_in_stacks_are_read_too(tmp_path, family):
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("mixtral", "qwen3_moe", "ernie4_5_moe", "minimax_m2", "qwen3_5_moe_text", "olmo_hybrid"),
+        *("kimi_linear", "nemotron_h", "granitemoehybrid", "lfm2_moe"),
+    ],
+)
+def test_tensors_saved_as_transformers_holds_them_are_read_too(tmp_path, family):
     model = tiny_model(family)
     model.save_pretrained(tmp_path, save_original_format=False)
-    assert any(key.endswith("gate_up_proj") for key in tensors_in(tmp_path))
+    assert any(key.endswith(("up_proj", ".conv1d.weight")) for key in tensors_in(tmp_path))
     assert_close(our_logits(tmp_path), their_logits(model))
 
 
@@ -187,6 +197,9 @@ def test_export_names_the_key_that_has_no_counterpart(tmp_path, capsys, changes,
         ("gpt_oss_20b", "gpt_oss", 20.91),
         ("ernie4_5_21b_a3b", "ernie4_5_moe", 21.83),
         ("deepseek_v3", "deepseek_v3", 671.03),
+        ("qwen3_5_35b_a3b", "qwen3_5_moe_text", 34.66),
+        ("olmo_hybrid_7b", "olmo_hybrid", 7.43),
+        ("nemotron3_nano", "nemotron_h", 31.58),
     ],
 )
 def test_a_preset_has_as_many_parameters_as_in_transformers(preset, family, billions):

@@ -30,6 +30,12 @@ GEMMA = {"head_dim": 10, "query_pre_attn_scalar": 7, "final_logit_softcapping": 
 GROUPS = {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3}
 GROUPS |= {"moe_intermediate_size": 11, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
 LATENT = {"q_lora_rank": 13, "kv_lora_rank": 9, "qk_rope_head_dim": 6, "qk_nope_head_dim": 4, "v_head_dim": 5}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+GDN = {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3}
+GDN |= {"linear_key_head_dim": 5, "linear_value_head_dim": 7, **HYBRID}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 11}
+QWEN_EXPERTS |= {"shared_expert_intermediate_size": 13}
+LFM2 = {"layer_types": ["conv", "full_attention"], "norm_eps": 1e-3, "conv_L_cache": 4}
 FAMILIES = {
     "llama": {"head_dim": 8, "rope_scaling": LLAMA3 | ORIGINAL},
     "mistral": {"sliding_window": 5, "tie_word_embeddings": True},
@@ -72,6 +78,50 @@ FAMILIES = {
     },
     "ernie4_5": {"head_dim": 10, "use_bias": True},
     "ernie4_5_moe": {"head_dim": 10, "moe_num_experts": 5, "moe_k": 3, "moe_intermediate_size": 11},
+    "olmoe": {"num_experts": 5, "num_experts_per_tok": 3},
+    "glm4_moe_lite": {**GROUPS, **LATENT, "num_key_value_heads": 6, "v_head_dim": 10},
+    "minimax_m2": {"head_dim": 10, "rotary_dim": 4, "num_local_experts": 5, "num_experts_per_tok": 3},
+    "qwen3_next": {**GDN, **QWEN_EXPERTS, "head_dim": 16},
+    "qwen3_5_text": {**GDN, "head_dim": 16},
+    "qwen3_5_moe_text": {**GDN, **QWEN_EXPERTS, "head_dim": 16},
+    "olmo_hybrid": GDN,
+    "kimi_linear": {
+        **LATENT,
+        "q_lora_rank": None,
+        "num_key_value_heads": 6,
+        "num_experts": 5,
+        "num_experts_per_token": 3,
+        "moe_intermediate_size": 11,
+        "linear_attn_config": {"num_heads": 3, "head_dim": 7, "short_conv_kernel_size": 3}
+        | {"kda_layers": [1], "full_attn_layers": [2]},
+    },
+    "nemotron_h": {
+        **GROUPS,
+        "hybrid_override_pattern": "ME*-",
+        "num_hidden_layers": 4,
+        "head_dim": 5,
+        "layer_norm_epsilon": 1e-3,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 5,
+        "n_groups": 3,
+        "ssm_state_size": 7,
+        "chunk_size": 8,
+        "moe_shared_expert_intermediate_size": 13,
+    },
+    "granitemoehybrid": {
+        "layer_types": ["mamba", "attention"],
+        "mamba_n_heads": 6,
+        "mamba_d_state": 7,
+        "mamba_chunk_size": 8,
+        "num_local_experts": 5,
+        "shared_intermediate_size": 13,
+        "embedding_multiplier": 3,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.3,
+        "logits_scaling": 1.7,
+    },
+    "lfm2": LFM2 | {"block_multiple_of": 5},
+    "lfm2_moe": {**LFM2, "num_experts": 5, "moe_intermediate_size": 11, "num_dense_layers": 1},
     "gpt2": {"n_inner": 37, "layer_norm_epsilon": 1e-3},
     "gpt_neox": {"hidden_size": 48, "rotary_pct": 0.5, "rotary_emb_base": 123, "layer_norm_eps": 1e-3},
 }
@@ -83,6 +133,12 @@ VARIANTS = {
     "phi3-short": {"rope_scaling": LONG, "original_max_position_embeddings": 32},
     "qwen3_moe-dense_first": {"decoder_sparse_step": 1, "mlp_only_layers": [0], "attention_bias": True},
     "deepseek_v3-dense": {"first_k_dense_replace": 2, "q_lora_rank": None, "rope_scaling": None},
+    "qwen3_next-dense_first": {"mlp_only_layers": [0], "norm_topk_prob": False},
+    "olmo_hybrid-no_rope": {"rope_parameters": {"rope_theta": None}, "linear_allow_neg_eigval": False},
+    "nemotron_h-latent": {"hybrid_override_pattern": "*MEE", "moe_latent_size": 7, "use_bias": True},
+    "nemotron_h-dense": {"hybrid_override_pattern": "*--M", "mlp_bias": True, "time_step_limit": [0.6, 1.1]},
+    "granitemoehybrid-dense": {"num_local_experts": 0, "position_embedding_type": "rope"},
+    "lfm2-biases": {"conv_bias": True, "block_auto_adjust_ff_dim": False, "tie_word_embeddings": False},
     "gpt_neox-serial": {"use_parallel_residual": False, "attention_bias": False},
 }
 
@@ -97,11 +153,11 @@ def tiny_model(family, **changes):
 
 
 def randomized(model):
-    is_zero_centered = "gemma" in model.config.model_type
+    is_zero_centered = model.config.model_type.startswith(("gemma", "qwen3_next", "qwen3_5"))
     with torch.no_grad():
         for name, weight in model.state_dict().items():
             is_gain = ("norm" in name or ".ln_" in name) and name.endswith("weight")
-            weight.normal_(float(is_gain and not is_zero_centered), 0.3)
+            weight.normal_(float(is_gain and (not is_zero_centered or "linear_attn" in name)), 0.3)
     return model.eval()
 
 

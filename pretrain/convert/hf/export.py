@@ -21,7 +21,7 @@ from pretrain.console import progress_bar
 from pretrain.convert.hf.families import family_named, to_transformers
 from pretrain.convert.hf.families.base import Family, Place
 from pretrain.convert.hf.folded import Folded
-from pretrain.convert.hf.pretrained import INDEX, WEIGHTS
+from pretrain.convert.hf.pretrained import INDEX, WEIGHTS, PretrainedReader
 from pretrain.convert.hf.tokenizer_files import as_trained, generation_config, special_ids
 from pretrain.data.tokenizer.loading import load_tokenizer
 from pretrain.errors import Failure
@@ -33,6 +33,8 @@ FILE_BYTES = 5 * 10**9
 
 def as_exported(reader: Reader) -> Reader:
     """Without what only serves training, and with muP's multipliers in the weights."""
+    if isinstance(reader, PretrainedReader):
+        reader.say_what_is_left_out()
     trained = reader.trained_config
     reader.config = trained.replace(method_changes(trained.model, lambda method: method.after_training()))
     return Folded(reader)
@@ -76,15 +78,16 @@ def _entries(
 ) -> Iterator[TensorEntry]:
     model = reader.config.model
     by_key: dict[str, list[tuple[str, Place]]] = {}
-    for name, spec in model_specs(model).items():
+    specs = model_specs(model)
+    for name, spec in specs.items():
         for place in family.places(spec, model):
             by_key.setdefault(place.key, []).append((state_name(name), place))
+    # As transformers holds routing biases, and as recurrences' rates are published.
+    unrounded = {state_name(name) for name, spec in specs.items() if spec.kind in ("balance", "decay")}
     for key, parts in by_key.items():
         name, first = parts[0]
         assert sum(place.box.size for _, place in parts) == math.prod(first.shape), f"{key} is not covered"
-        stored_dtype = (
-            DTYPES["F32"] if name.endswith("moe.balance") else dtype
-        )  # as transformers holds routing biases
+        stored_dtype = DTYPES["F32"] if name in unrounded else dtype
         windows = (
             _assembled(reader, parts, stored_dtype)
             if first.view

@@ -15,9 +15,10 @@ from pretrain.checkpoint.reader import Reader, StoredBlock
 from pretrain.checkpoint.shard import MOST_HEADER_BYTES
 from pretrain.config import Config
 from pretrain.config.data import DataConfig
+from pretrain.console import log
 from pretrain.convert.hf.families import SPECIAL_IDS, family_named, from_transformers, with_defaults
-from pretrain.convert.hf.families.base import Place
-from pretrain.convert.hf.families.wrappers import text_key, wrapper_of
+from pretrain.convert.hf.families.base import Fields, Place
+from pretrain.convert.hf.families.wrappers import Wrapper, text_key, wrapper_of
 from pretrain.convert.hf.weights import Weight, WeightBlock, check_quantization, tensors_in, weights_of
 from pretrain.data.tokenizer.model_hub import Snapshot
 from pretrain.errors import UserError
@@ -25,6 +26,7 @@ from pretrain.sharding.boxes import Box
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_MTP_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 
 class PretrainedReader(Reader):
@@ -52,6 +54,7 @@ class PretrainedReader(Reader):
         except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError) as error:
             raise UserError(f"{source}/config.json has a value of the wrong kind: {error}.") from None
         self.family = fields["model_type"]
+        self.left_out = _left_out(fields, self.wrapper)
         self._model = model  # `config` may be cut to a part of it
         self.config = Config(model=model, data=DataConfig(seq_len=1)).replace(
             {"data.seq_len": max(1, min(longest, 2048)), "train.precision": "fp32"}
@@ -68,6 +71,10 @@ class PretrainedReader(Reader):
         else:
             has_tokenizer = any(self.path.glob("tokenizer*")) or (self.path / "vocab.json").exists()
             self.tokenizer = str(self.path.resolve()) if has_tokenizer else None
+
+    def say_what_is_left_out(self) -> None:
+        if self.left_out:
+            log.info("Of %s, only the language model is taken. Left out: %s.", self.path, self.left_out)
 
     def blocks(self, name: str, box: Box) -> list[StoredBlock]:
         return [block for block in self.all_blocks[name] if block.box.intersect(box)]
@@ -90,7 +97,7 @@ class PretrainedReader(Reader):
         blocks = {}
         for name, spec in model_specs(model).items():
             ways = [family.places(spec, model), *family.other_places(spec, model)]
-            places = next((way for way in ways if way[0].key in weights), ways[0])
+            places = max(ways, key=lambda way: _fit(way, weights))
             blocks[state_name(name)] = [block(place) for place in places]
         if model.tie_embeddings and (head := family.their_name("head")) in unused:
             (embedding,) = blocks[state_name("embedding")]
@@ -105,11 +112,12 @@ class PretrainedReader(Reader):
 
     def _weights(self) -> dict[str, Weight]:
         """By their names in the language model alone."""
+        family = family_named(self.family)
         tensors = {}
         for file in self.weight_files:
             for tensor in tensors_in(file):
                 if key := text_key(tensor.key, self.wrapper) if self.wrapper else tensor.key:
-                    tensors[key] = tensor
+                    tensors[family.published_key(key, self._model)] = tensor
         return weights_of(tensors, self._quantization)
 
     @cached_property
@@ -146,6 +154,20 @@ class PretrainedReader(Reader):
             if not isinstance(fields, dict):
                 raise ValueError(f"it is not a JSON object of at most {MOST_HEADER_BYTES:,} bytes")
             return fields
+
+
+def _left_out(fields: Fields, wrapper: Wrapper | None) -> str:
+    parts = [f"the vision tower ({', '.join(wrapper.towers)})"] if wrapper else []
+    if any(fields.get(key) for key in _MTP_FIELDS):
+        parts.append("the layers for multi-token prediction")
+    return " and ".join(parts)
+
+
+def _fit(places: list[Place], weights: dict[str, Weight]) -> tuple[bool, bool]:
+    """Whether the files store a tensor this way: by their names, and between equal names by their shapes."""
+    if places[0].key not in weights:
+        return False, False
+    return True, weights[places[0].key].values.shape == places[0].shape
 
 
 def _start_alike(*blocks: StoredBlock) -> bool:

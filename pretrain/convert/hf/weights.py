@@ -1,7 +1,7 @@
 """The tensors of a transformers model's files, read through the safetensors library.
 
-Two kinds of quantized weights are expanded as they are read, since models are published in no other form:
-FP8 with a scale for each block (DeepSeek-V3, Kimi K2), and MXFP4 (gpt-oss).
+Three kinds of quantized weights are expanded as they are read, since models are published in no other form:
+FP8 with a scale for each block (DeepSeek-V3, Kimi K2), MXFP4 (gpt-oss), and packed INT4 (Kimi K2.5).
 """
 
 from collections.abc import Iterator, Sequence
@@ -113,16 +113,39 @@ class Mxfp4(NamedTuple):
             out[expert] = values.reshape(len(values), -1).T
 
 
-Weight = Plain | BlockFp8 | Mxfp4
+class PackedInt4(NamedTuple):
+    """A matrix in the `pack-quantized` format of the compressed-tensors library, with no zero points."""
+
+    values: FileTensor  # [out, in / 8]: eight values a word, each plus 8, the first in the lowest bits
+    scales: FileTensor  # [out, in / group]
+    group: int
+
+    def check(self, shape: Shape) -> None:
+        self.values.require(("I32",), (shape[0], -(-shape[-1] // 8)))
+        self.scales.require(_FLOATS, (shape[0], -(-shape[-1] // self.group)))
+
+    def expand(self, rows: range, out: np.ndarray) -> None:
+        span = slice(rows.start, rows.stop)
+        words = self.values.mapped()[span].numpy()
+        codes = (words[..., None] >> np.arange(0, 32, 4, dtype=np.int32)) & 15
+        scales = self.scales.mapped()[span].float().numpy().repeat(self.group, 1)
+        columns = out.shape[1]
+        out[span] = (codes.reshape(len(words), -1)[:, :columns] - 8) * scales[:, :columns]
+
+
+Weight = Plain | BlockFp8 | Mxfp4 | PackedInt4
 
 
 def check_quantization(settings: Any) -> None:
     """`settings` is a config.json's `quantization_config`."""
-    if settings is None or settings.get("quant_method") == "mxfp4" or _fp8_block(settings):
+    if settings is None or settings.get("quant_method") == "mxfp4":
+        return
+    if _fp8_block(settings) or _int4_group(settings):
         return
     raise UserError(
         f"quantization_config: weights that are quantized by {settings.get('quant_method')!s:.80} are not "
-        "supported, but only mxfp4, and fp8 with a weight_block_size. Give a copy of the model in bfloat16."
+        "supported, but only mxfp4, fp8 with a weight_block_size, and compressed-tensors with symmetric INT4 "
+        "in groups. Give a copy of the model in bfloat16."
     )
 
 
@@ -133,12 +156,25 @@ def _fp8_block(settings: Fields) -> tuple[int, int] | None:
     return None
 
 
+def _int4_group(settings: Fields) -> int | None:
+    """How many neighbours in a row share a scale."""
+    if (settings.get("quant_method"), settings.get("format")) != ("compressed-tensors", "pack-quantized"):
+        return None
+    if settings.get("transform_config"):  # the weights are rotated
+        return None
+    match list(settings.get("config_groups", {}).values()):
+        case [{"weights": {"type": "int", "num_bits": 4, "symmetric": True, "group_size": int(size)}}]:
+            return size if size > 0 else None
+    return None
+
+
 def weights_of(tensors: dict[str, FileTensor], quantization: Fields | None) -> dict[str, Weight]:
     """Each quantized weight's tensors as one, under the name that it has when it is not quantized."""
     weights: dict[str, Weight] = {key: Plain(tensor) for key, tensor in tensors.items()}
     if not quantization:
         return weights
     block = _fp8_block(quantization)
+    group = _int4_group(quantization)
     for key, tensor in tensors.items():
         if block and len(tensor.shape) == 2 and (scales_key := f"{key}_scale_inv") in tensors:
             weights[key] = BlockFp8(tensor, tensors[scales_key], block)
@@ -147,6 +183,11 @@ def weights_of(tensors: dict[str, FileTensor], quantization: Fields | None) -> d
         if name != key and (scales_key := f"{name}_scales") in tensors:
             weights[name] = Mxfp4(tensor, tensors[scales_key])
             del weights[key], weights[scales_key]
+        name = key.removesuffix("_packed")
+        if group and name != key and (scales_key := f"{name}_scale") in tensors:
+            weights[name] = PackedInt4(tensor, tensors[scales_key], group)
+            del weights[key], weights[scales_key]
+            weights.pop(f"{name}_shape", None)  # config.json says it too
     return weights
 
 

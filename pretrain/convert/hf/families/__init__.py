@@ -16,13 +16,21 @@ from pretrain.convert.hf.families import (  # noqa: F401  (they register themsel
     gpt2,
     gpt_neox,
     gpt_oss,
+    granite,
+    kimi_linear,
+    lfm2,
     llama,
+    minimax_m2,
     mistral,
     mixtral,
+    nemotron_h,
     olmo,
+    olmo_hybrid,
+    olmoe,
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
     smollm3,
 )
@@ -48,6 +56,16 @@ _SYNONYMS: dict[str, Fields] = {
     "kimi_k2": {"model_type": "deepseek_v3"},
     # Its RoPE has three axes for video, and on text all three give the same position.
     "qwen3_vl_text": {"model_type": "qwen3", "rope_theta": 5e5, "max_position_embeddings": 128000},
+    "qwen3_vl_moe_text": {
+        "model_type": "qwen3_moe",
+        "rope_theta": 5e5,
+        "max_position_embeddings": 128000,
+        "num_key_value_heads": 16,
+        "num_experts": 60,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1408,
+        "norm_topk_prob": True,
+    },
 }
 
 
@@ -96,7 +114,8 @@ def to_transformers(model: ModelConfig, preferred: str | None = None) -> Fields:
     model = model_after_training(model).model_copy(update=folded_keys(model))
     misfits = {}
     for name in sorted(dict.fromkeys([*_PLAINEST, *FAMILIES]), key=lambda name: name != preferred):
-        if not (family := family_named(name)).suits(model):
+        family = family_named(name)
+        if not (family.suits(model) and (name == preferred or family.volunteers(model))):
             continue
         try:
             misfits[family.architecture] = lost = family.lost_traits(model)

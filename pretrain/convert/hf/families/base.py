@@ -88,6 +88,10 @@ class Family:
         """Whether export tries this family at all."""
         return True
 
+    def volunteers(self, model: ModelConfig) -> bool:
+        """Whether export also tries it for a model that did not come from it."""
+        return True
+
     def model_of(self, fields: Fields) -> ModelConfig:
         keys = self.read(self.complete(fields))
         return Config.from_dict({"model": keys, "data": {"seq_len": 1}}).model  # fits any table of positions
@@ -117,6 +121,10 @@ class Family:
         """Other ways to store the tensor, which are read but never written."""
         if spec.name == "embedding" and model.tie_embeddings:
             yield [Place(self.their_name("head"), spec.shape, Box.whole(spec.shape))]
+
+    def published_key(self, key: str, model: ModelConfig) -> str:
+        """A file's tensor by its name in `names`. transformers may hold it, or save it, under another."""
+        return key
 
     def ignores(self, key: str, model: ModelConfig) -> bool:
         """Whether transformers, too, leaves this tensor of a file unread."""

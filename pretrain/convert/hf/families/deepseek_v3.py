@@ -1,4 +1,4 @@
-"""DeepSeek-V3: multi-head latent attention, and experts that are chosen by group."""
+"""DeepSeek-V3: multi-head latent attention, and experts that are chosen by group. GLM-4.7-Flash is alike."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from pretrain.arch.specs import TensorSpec
 from pretrain.config.model import ModelConfig
 from pretrain.convert.hf.families.base import FAMILIES, Fields, Place
 from pretrain.convert.hf.families.experts import GroupRouted
+from pretrain.convert.hf.families.layers import read_dense_layers, write_mlp_layer_types
 from pretrain.convert.hf.families.llama import in_a_block
 from pretrain.convert.hf.families.rope import rope_fields
 from pretrain.convert.hf.families.views import View, part_of_each_head, rows, unpaired
@@ -84,6 +85,8 @@ class DeepseekV3(GroupRouted):
     def places(self, spec: TensorSpec, model: ModelConfig) -> list[Place]:
         places = super().places(spec, model)
         part = spec.name.partition(".attention.")[2]
+        if not (part and model.attends(spec.units[0] - 1)):
+            return places
         place = places[0]
         (rotary, plain, value) = _head_parts(model)
         rank = model.mla.kv_rank
@@ -104,3 +107,31 @@ class DeepseekV3(GroupRouted):
                 places.append(span(head, rotary, unpaired(rotary, head + plain, head + model.head_size)))
                 places.append(span(head + rotary, plain, rows(head, plain)))
         return places
+
+
+@FAMILIES.register("glm4_moe_lite")
+class Glm4MoeLite(DeepseekV3):
+    architecture = "Glm4MoeLite"
+    defaults = DeepseekV3.defaults | {
+        "num_key_value_heads": 20,
+        "max_position_embeddings": 202752,
+        "rms_norm_eps": 1e-5,
+        "q_lora_rank": 768,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1536,
+        "n_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 1.8,
+        "mlp_layer_types": None,
+    }
+    aliases = DeepseekV3.aliases | {"head_dim": "qk_rope_head_dim"}
+
+    def read(self, fields: Fields) -> dict[str, Any]:
+        """transformers does not read the published `first_k_dense_replace`."""
+        return super().read(fields | {"first_k_dense_replace": read_dense_layers(fields, default=1)})
+
+    def write(self, model: ModelConfig) -> Fields:
+        return super().write(model) | write_mlp_layer_types(model)

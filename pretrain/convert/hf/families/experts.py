@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
 
+from pretrain.arch.activations import activation_of
 from pretrain.arch.specs import TensorSpec
 from pretrain.config.model import ModelConfig
 from pretrain.convert.hf.families.base import Fields, Place
@@ -43,19 +44,17 @@ class SparseLlamaLike(LlamaLike):
     def other_places(self, spec: TensorSpec, model: ModelConfig) -> Iterator[list[Place]]:
         """transformers 5 can also save the experts as it holds them: stacked, with gate above up."""
         yield from super().other_places(spec, model)
-        if not spec.name.endswith(("moe.router", "experts.gate", "experts.up", "experts.down")):
+        if not spec.name.endswith(("experts.gate", "experts.up", "experts.down")):
             return
-        _, layer, *_, part = spec.name.split(".")
-        prefix = _MLP.format(layer=layer)
+        part = spec.name.rpartition(".")[2]
+        module = self.places(spec, model)[0].key.partition(".experts.")[0]
         whole = Box.whole(spec.shape)
-        if part == "router":
-            yield [Place(f"{prefix}gate.weight", spec.shape, whole)]
-        elif part == "down":
-            yield [Place(f"{prefix}experts.down_proj", spec.shape, whole)]
+        if part == "down" or not activation_of(model).gated:
+            yield [Place(f"{module}.experts.{part}_proj", spec.shape, whole)]
         else:
             experts, rows, dim = spec.shape
             half = itemgetter((slice(None), slice(rows, None) if part == "up" else slice(rows)))
-            yield [Place(f"{prefix}experts.gate_up_proj", (experts, 2 * rows, dim), whole, half)]
+            yield [Place(f"{module}.experts.gate_up_proj", (experts, 2 * rows, dim), whole, half)]
 
 
 _GROUPED = {
@@ -101,7 +100,7 @@ class GroupRouted(SparseLlamaLike):
         if not model.moe.experts:
             return fields | {"first_k_dense_replace": model.layers}
         fields |= {theirs: getattr(model.moe, ours) for ours, theirs in _GROUPED.items()}
-        shared = max(1, model.moe.shared_experts)  # their layer always has these tensors
+        shared = max(1, model.shared_width // model.expert_width)  # their layer always has these tensors
         return fields | {"moe_intermediate_size": model.expert_width, "n_shared_experts": shared}
 
     def ignores(self, key: str, model: ModelConfig) -> bool:

@@ -41,3 +41,6 @@ class Mixtral(SparseLlamaLike):
             "num_local_experts": model.moe.experts,
             "num_experts_per_tok": model.moe.top_k,
         }
+
+    def published_key(self, key: str, model: ModelConfig) -> str:
+        return key.replace(".mlp.", ".block_sparse_moe.")

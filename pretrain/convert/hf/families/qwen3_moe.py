@@ -1,12 +1,20 @@
 """Qwen3's mixture of experts: every Nth layer is sparse, and all layers have the same window."""
 
+from collections.abc import Iterator
 from typing import Any
 
+from pretrain.arch.specs import TensorSpec
 from pretrain.config.model import ModelConfig
-from pretrain.convert.hf.families.base import FAMILIES, Fields
+from pretrain.convert.hf.families.base import FAMILIES, Fields, Place
 from pretrain.convert.hf.families.experts import SparseLlamaLike
-from pretrain.convert.hf.families.layers import first_window, layers_of, period
+from pretrain.convert.hf.families.layers import first_window, read_sparse_step
 from pretrain.convert.hf.families.llama import ATTENTION_BIAS
+
+
+def _transposed(stack: Place) -> Place:
+    experts, rows, columns = stack.shape
+    view = stack.view or (lambda theirs: theirs)
+    return stack._replace(shape=(experts, columns, rows), view=lambda theirs: view(theirs.swapaxes(1, 2)))
 
 
 @FAMILIES.register("qwen3_moe")
@@ -31,17 +39,9 @@ class Qwen3Moe(SparseLlamaLike):
     def read(self, fields: Fields) -> dict[str, Any]:
         keys = super().read(fields)
         keys["window"] = fields["sliding_window"] if fields["use_sliding_window"] else None
-        step = fields["decoder_sparse_step"]
-        dense = fields["mlp_only_layers"] or []
-        sparse = [(layer + 1) % step == 0 and layer not in dense for layer in layers_of(fields)]
-        first = len(dense) if any(sparse) and sorted(dense) == list(range(len(dense))) else 0
-        if every := step if first else period("mlp_only_layers", sparse):
-            keys["moe"] = self.read_routing(fields) | {
-                "ffn_dim": fields["moe_intermediate_size"],
-                "normalize": fields["norm_topk_prob"],
-                "every": every,
-                "dense_layers": first,
-            }
+        if layers := read_sparse_step(fields):
+            sizes = {"ffn_dim": fields["moe_intermediate_size"], "normalize": fields["norm_topk_prob"]}
+            keys["moe"] = self.read_routing(fields) | layers | sizes
         return keys
 
     def write(self, model: ModelConfig) -> Fields:
@@ -55,3 +55,10 @@ class Qwen3Moe(SparseLlamaLike):
             "decoder_sparse_step": model.moe.every,
             "mlp_only_layers": list(range(model.moe.dense_layers)),
         }
+
+    def other_places(self, spec: TensorSpec, model: ModelConfig) -> Iterator[list[Place]]:
+        """Qwen3-VL is published with its stacks of experts transposed."""
+        for places in super().other_places(spec, model):
+            yield places
+            if "expert" in spec.axes:
+                yield [_transposed(place) for place in places]

@@ -11,6 +11,7 @@ ORIGINAL = "original_max_position_embeddings"
 PARTIAL = "partial_rotary_factor"
 ROPE_DEFAULTS: Fields = {"rope_theta": 1e4, "rope_scaling": None, "rope_parameters": None, ORIGINAL: None}
 ROPE_ONLY: Fields = {PARTIAL: 1, "rope_interleaved": False}
+NO_ROPE: dict[str, Any] = {"nope_every": 1, "rope_scaling": None}  # our keys
 # What each `rope_type` reads, besides `factor`.
 _KEYS = {
     "linear": (),
@@ -22,6 +23,14 @@ _KEYS = {
 
 def rope_fields(fields: Fields) -> Fields:
     return fields["rope_scaling"] or fields["rope_parameters"] or {}
+
+
+def rotates(model: ModelConfig) -> bool:
+    return any(model.has_rope(layer) and model.attends(layer) for layer in range(model.layers))
+
+
+def without_rope(fields: Fields) -> Fields:
+    return {key: value for key, value in fields.items() if key not in ROPE_DEFAULTS}
 
 
 def read_rope(fields: Fields, partial_of: int | None = None) -> dict[str, Any]:

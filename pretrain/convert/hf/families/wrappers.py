@@ -16,6 +16,9 @@ WRAPPERS = {
     "gemma3": Wrapper("gemma3_text", ("vision_tower", "multi_modal_projector"), ("final_logit_softcapping",)),
     "mistral3": Wrapper("mistral", ("vision_tower", "multi_modal_projector")),
     "qwen3_vl": Wrapper("qwen3_vl_text", ("visual",)),
+    "qwen3_vl_moe": Wrapper("qwen3_vl_moe_text", ("visual",), ("norm_topk_prob",)),
+    "qwen3_5": Wrapper("qwen3_5_text", ("visual",)),
+    "qwen3_5_moe": Wrapper("qwen3_5_moe_text", ("visual",)),
     "kimi_k25": Wrapper("deepseek_v3", ("vision_tower", "mm_projector")),
 }
 # The wrapper's own values of these override those in `text_config`.
