@@ -49,7 +49,7 @@ class Runs:
 
 
 def train(words: list[str]) -> dict:
-    config, tokenizer = resolve_without_run(compose_config(words), set())
+    config, tokenizer = resolve_without_run(compose_config(words))
     corpus, engine = open_corpus(config, tokenizer), Engine(config, World.alone())
     engine.initialize()
     optimizer, loader, seconds = Optimizer(engine), Loader(config, corpus, Origin(1, {})), 0.0

@@ -17,6 +17,7 @@ from pretrain.registry import (
     READERS,
     RULES,
     SCHEDULES,
+    TRANSFORMS,
 )
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from pretrain.arch.specs import TensorSpec, tensor
     from pretrain.config import Config
     from pretrain.config.options import ModelOptions, Options
+    from pretrain.data.tokenizer.vocabulary import Tokenizer
     from pretrain.errors import Failure, UserError
     from pretrain.model.attention import Attention
     from pretrain.model.block import Block
@@ -55,6 +57,7 @@ register_loss = LOSSES.register
 register_reader = READERS.register
 register_rule = RULES.register
 register_schedule = SCHEDULES.register
+register_transform = TRANSFORMS.register
 
 _HOMES = {
     "api.configs": ["load_config"],
@@ -70,6 +73,7 @@ _HOMES = {
     "arch.specs": ["TensorSpec", "tensor"],
     "config": ["Config"],
     "config.options": ["ModelOptions", "Options"],
+    "data.tokenizer.vocabulary": ["Tokenizer"],
     "errors": ["Failure", "UserError"],
     "model.attention": ["Attention"],
     "model.block": ["Block"],
@@ -103,6 +107,7 @@ __all__ = [
     "RunRecord",
     "Statistic",
     "TensorSpec",
+    "Tokenizer",
     "UpdateRule",
     "UserError",
     "__version__",
@@ -120,6 +125,7 @@ __all__ = [
     "register_reader",
     "register_rule",
     "register_schedule",
+    "register_transform",
     "tensor",
 ]
 

@@ -85,6 +85,7 @@ LOSSES = Registry("a loss", "pretrain.arch.losses")
 RULES = Registry("an update rule", "pretrain.arch.rules")
 SCHEDULES = Registry("a schedule", "pretrain.optim.schedules")
 READERS = Registry("a reader", "pretrain.data.readers")
+TRANSFORMS = Registry("a transform", "pretrain.methods")
 CALLBACKS = Registry("a callback")
 OPTIONS = Registry("a group of config keys")
 
@@ -107,3 +108,5 @@ def choices_of(config: Any) -> Iterator[tuple[str, Registry, str]]:
         value = functools.reduce(getattr, key.split("."), config)
         for name in dict.fromkeys(value if isinstance(value, list) else [value]):
             yield key, registry, name
+    for name in config.data.transform_names:  # each source may have its own
+        yield "data.transforms", TRANSFORMS, name

@@ -46,6 +46,7 @@ class Method:
     inherited: ClassVar[
         tuple[str, ...]
     ] = ()  # keys of `model` that `init_from` takes, though they change no logit
+    identity_values: ClassVar[dict[str, float]] = {}  # of its tensors, in a new layer that must add nothing
     why_shapes_vary: ClassVar[str | None] = None  # if they do, steps cannot be replayed as CUDA graphs
     reduces_over_sequences: ClassVar[bool] = False  # it then needs a communicator of all context ranks
     replaces_weight_decay: ClassVar[bool] = False  # of Muon's matrices

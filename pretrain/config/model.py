@@ -182,6 +182,12 @@ class MoeConfig(Section):
 class ModelConfig(Section):
     init_from: Annotated[Text | None, Role.NO_LOGIT | Role.INITIALIZATION] = None
     """A checkpoint, transformers folder or hub name. Gives the shape, weights and default tokenizer."""
+    init_layers: Annotated[
+        Annotated[list[Count], Field(min_length=1, max_length=1024)] | None,
+        Role.ONLY_TRAINING_READS | Role.NO_LOGIT | Role.INITIALIZATION,
+    ] = None
+    """For each layer, the one of `init_from` that it [starts from](methods.md#more-or-fewer-layers). A
+    repeated one is a copy that adds nothing at first. Default: all, with any further `layers` on top."""
     dim: Annotated[Width, Role.SIZE] = 128
     """Width of the residual stream."""
     layers: Annotated[Size, Field(le=1024), Role.SIZE] = 4

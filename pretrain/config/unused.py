@@ -67,6 +67,8 @@ def _rules(config: Config) -> Iterator[tuple[object, str, list[str]]]:
     has_zeros = model.init_from or config.checkpoint.load or model.zero_outputs
     yield not has_zeros, "the run starts afresh", ["model.hold_zeros"]
     yield model.init_from, "model.init_from gives the weights", ["model.zero_outputs"]
+    is_fresh = not (model.init_from or config.checkpoint.load)
+    yield is_fresh, "model.init_from is not set", ["model.init_layers"]
     yield not model.dropout, "model.dropout is 0", ["model.dropout_start"]
     yield model.nope_every > model.layers, f"model.layers is {model.layers}", ["model.nope_every"]
     rotary = ["model.rope_theta", "model.rope_scaling", "model.rope_dim"]
@@ -78,6 +80,7 @@ def _rules(config: Config) -> Iterator[tuple[object, str, list[str]]]:
         yield kind not in model.attention_kinds, f"model.attention has no {kind}", [f"model.{kind}"]
     yield not model.mtp, "model.mtp is false", ["model.mtp_loss"]
     yield objective == "next_token", "train.objective.name is next_token", ["train.objective.until"]
+    yield "fim" not in data.transform_names, "no source has the transform fim", ["data.fim"]
     yield data.mix, "data.mix overrides it", ["data.train"]
     yield data.validation, "data.validation overrides it", ["data.holdout"]
     is_scored = data.validation or data.holdout
@@ -148,7 +151,7 @@ def _command_rules(command: str, config: Config) -> Iterator[tuple[object, str, 
     )
     is_unscored = command == "eval" and (data.validation or not data.holdout)
     yield is_unscored, "to score other data, give data.validation", ["data.train", "data.mix"]
-    yield command != "prune", unread, ["train.objective", "data.unique_tokens"]
+    yield command != "prune", unread, ["train.objective", "data.unique_tokens", "data.transforms", "data.fim"]
     yield command != "prune" and not config.model.moe.experts, unread, ["train.seed"]  # upcycling draws
     yield (
         command != "eval",

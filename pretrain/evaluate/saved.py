@@ -20,6 +20,7 @@ def starting_config(source: str, reader: Reader, tasks: bool = False) -> Config:
     return reader.trained_config.replace(
         {
             "model.init_from": source,
+            "model.init_layers": None,
             **method_changes(reader.config.model, lambda method: method.after_training()),
             "data.tokenizer": reader.tokenizer,
             "parallel": {},
@@ -41,7 +42,7 @@ def with_stored_model(config: Config, source: str, reader: Reader) -> Config:
     )
     if reader.tokenizer and (config.data.tokenizer or "").startswith("bpe:"):
         config = config.derive({"data.tokenizer": None})  # trained again, it could give other ids
-    return resolve_init_from(config.replace({"model.init_from": source}))
+    return resolve_init_from(config.replace({"model.init_from": source}), same_layers=True)
 
 
 def fitting_tokenizer(config: Config) -> Tokenizer:

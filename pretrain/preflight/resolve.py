@@ -29,6 +29,7 @@ from pretrain.data.corpus import Corpus, absolute_paths, open_corpus
 from pretrain.data.loader import Origin
 from pretrain.data.migrations import read_differently
 from pretrain.data.tokenizer.loading import Tokenizer
+from pretrain.data.transforms import Transforms, built_transforms
 from pretrain.errors import UserError, retried
 from pretrain.evaluate.tasks import check_fewshot_fits, check_tasks, is_task_file
 from pretrain.planner.auto import with_kept_keys
@@ -170,6 +171,7 @@ def _review_start(config: Config, world_size: int, recorded: History | None) -> 
         reviewed = _branching(reviewed, manifest, inherited.has_same_ids)
 
     check_layout(config, world_size)
+    built_transforms(config, tokenizer)  # so that they refuse a tokenizer before any text is tokenized
     check_tasks(config.eval.tasks, world_size, config.eval.num_fewshot)
     if start.kind != "resume":  # a run under way is not stopped; its metrics count the prompts that are cut
         check_fewshot_fits(config, tokenizer)
@@ -216,6 +218,7 @@ def _open_data(
 
     config = reviewed.config
     rules.check_stages(config, corpus)
+    Transforms(config, corpus).try_out()
     if config.eval.every and not config.data.has_old_rules:
         corpus.check_validation_counts(config.eval.tokens)
     return reviewed, corpus

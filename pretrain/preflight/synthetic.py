@@ -25,9 +25,11 @@ def without_data(config: Config) -> Config:
             "The vocabulary is unknown. Give model.vocab_size, data.tokenizer or +experiment=tiny."
         )
     if name == "bytes":
-        size = BYTE_VOCABULARY
+        size = BYTE_VOCABULARY + len(config.data.own_special_tokens)
+    elif name.startswith("bpe:"):
+        size = int(name.removeprefix("bpe:"))
     else:
-        size = int(name.removeprefix("bpe:")) if name.startswith("bpe:") else load_tokenizer(name).vocab_size
+        size = load_tokenizer(name).with_special_tokens(config.data.special_tokens).vocab_size
     return config.derive({"model.vocab_size": size + config.train.objective.extra_ids})
 
 

@@ -44,8 +44,11 @@ def _loader_that_knows_files(run: Run, step: int) -> Loader:
 
 
 def _documents(loader: Loader, step: int, row: int, losses: np.ndarray, usual: float) -> list[dict[str, Any]]:
-    _, stream, position, targets = loader.place(step, row)
+    source, stream, position, targets = loader.place(step, row)
     parts = list(losses_by_document(stream, position, targets, losses, losses != 0))
+    data = loader.config.data
+    if len(parts) > 1 and data.transforms_of(data.source_names[source]):
+        return []  # a transform may have moved tokens, so the losses no longer line up with the documents
     parts.sort(key=lambda part: usual * part[2] - part[1])
     return [
         document.as_json() | {"loss": nats / tokens, "tokens": tokens}

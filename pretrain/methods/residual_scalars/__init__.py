@@ -16,6 +16,7 @@ class ResidualScalars(Method):
     order = 1  # the methods inside it see x alone
     residual_stream = "pretrain.methods.residual_scalars.module:WithEmbedding"
     streams = 2
+    identity_values = {"stream": 1.0, "embedding": 0.0}
 
     def is_on(self) -> bool:
         return self.model.residual_scalars
