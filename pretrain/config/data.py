@@ -5,12 +5,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
+from pretrain.config.methods import FIM_TOKENS, FimConfig
 from pretrain.config.migrations import with_data_version
 from pretrain.config.roles import Role
-from pretrain.config.section import Count, NonNegative, Positive, Section, Size, Text
+from pretrain.config.section import Count, NonNegative, Positive, Section, Size, Text, Texts
 from pretrain.errors import suggest
 
 Paths = Text | list[Text]
+END_OF_TEXT = "<|endoftext|>"
 BYTE_VOCABULARY = 257
 LARGEST_TRAINED_VOCABULARY = 2**20
 HOW_TO_BRANCH = (
@@ -28,6 +30,8 @@ class Source(Section):
     """Replaces `data.text_field` for this source."""
     chat_loss: Literal["assistant", "all"] | None = None
     """Replaces `data.chat_loss` for this source."""
+    transforms: Texts | None = None
+    """Replaces `data.transforms` for this source."""
 
 
 class FileRule(Section):
@@ -107,6 +111,8 @@ class DataConfig(Section):
     """Skip and count records that cannot be read, instead of stopping at the first."""
     tokenizer: Annotated[Text | None, Role.GENERATE_READS] = None
     """A hub name, a folder, `bpe:N` to train one with N ids, or `bytes`. Token files need none."""
+    special_tokens: Annotated[Texts, Role.GENERATE_READS] = []
+    """Special tokens to add after the tokenizer's last id, unless it has them. `bpe:N` counts them in N."""
     token_dtype: Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"] | None = None
     """The type of the ids in token files that do not record it. Default: told from their contents."""
     separator: Annotated[Count | Text | None, Role.GENERATE_READS | Role.TOKENS] = None
@@ -115,6 +121,9 @@ class DataConfig(Section):
     """Tokens in a sequence."""
     mask_documents: bool = False
     """Keep attention within each document."""
+    transforms: Texts = []
+    """Rewrite each training sample, in this order: `fim` (fill in the middle), or a plugin's."""
+    fim: FimConfig = FimConfig()
     cache: Annotated[Text | None, Role.FREE | Role.GENERATE_READS] = None
     """Where tokenized text is kept; all ranks must see it. Default: `pretrain` in `$XDG_CACHE_HOME` or
     `~/.cache`. Only you can read it, unless it is a folder that your group can write."""
@@ -143,6 +152,23 @@ class DataConfig(Section):
     def source_names(self) -> list[str]:
         return list(self.sources)
 
+    def transforms_of(self, source: str) -> list[str]:
+        own = self.mix[source].transforms if self.mix else None
+        return self.transforms if own is None else own
+
+    @property
+    def transform_names(self) -> list[str]:
+        """Those that some source takes, each once."""
+        sources = self.mix or ["train"]
+        return list(dict.fromkeys(name for source in sources for name in self.transforms_of(source)))
+
+    @property
+    def own_special_tokens(self) -> list[str]:
+        """What `bpe:N` and `bytes` add after their end token."""
+        sentinels = (self.fim.tokens or FIM_TOKENS) if "fim" in self.transform_names else ()
+        tokens = [token for token in (*self.special_tokens, *sentinels) if isinstance(token, str)]
+        return [token for token in dict.fromkeys(tokens) if token != END_OF_TEXT]
+
     @property
     def length_stages(self) -> dict[int, int]:
         """First step -> sequence length, wherever that changes, in order of steps."""
@@ -168,9 +194,10 @@ class DataConfig(Section):
             raise ValueError(f"data.cache={self.cache} is a URL. Give a folder that all ranks share.")
         if self.tokenizer and self.tokenizer.startswith("bpe:"):
             size = self.tokenizer.removeprefix("bpe:")
-            if not (size.isdecimal() and BYTE_VOCABULARY <= float(size) <= LARGEST_TRAINED_VOCABULARY):
+            least = BYTE_VOCABULARY + len(self.own_special_tokens)
+            if not (size.isdecimal() and least <= float(size) <= LARGEST_TRAINED_VOCABULARY):
                 raise ValueError(
-                    f"data.tokenizer={self.tokenizer} needs a size from {BYTE_VOCABULARY} to "
+                    f"data.tokenizer={self.tokenizer} needs a size from {least} to "
                     f"{LARGEST_TRAINED_VOCABULARY}. Use data.tokenizer=bpe:8192, say."
                 )
         _check_encoding("data.encoding", self.encoding)

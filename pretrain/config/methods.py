@@ -6,10 +6,11 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from pretrain.config.roles import Role
-from pretrain.config.section import Count, NonNegative, Section, Size
+from pretrain.config.section import Count, NonNegative, Section, Size, Text
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 UL2_SENTINELS = 32
+FIM_TOKENS = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 
 
 class TapeConfig(Section):
@@ -64,6 +65,16 @@ class SparseAttentionConfig(Section):
                 f"{self.start}. Use model.sparse_attention.until={self.start} or more."
             )
         return self
+
+
+class FimConfig(Section):
+    rate: Probability = 0.5
+    """`data.transforms=[fim]`: the share of the documents whose middle moves to their end."""
+    suffix_first: Probability = 0.5
+    """The share of those in which the suffix comes before the prefix."""
+    tokens: Annotated[list[Count | Text], Field(min_length=3, max_length=3)] | None = None
+    """The sentinels of the prefix, the suffix and the middle, as tokens or ids. Default: the tokenizer's own,
+    which `bpe:N` and `bytes` then get."""
 
 
 class ObjectiveConfig(Section):

@@ -24,6 +24,7 @@ from pretrain.config.model import NONE, SIZE_KEYS, ModelConfig
 from pretrain.config.origins import Level
 from pretrain.config.section import as_list
 from pretrain.console import log
+from pretrain.convert import depth
 from pretrain.convert.growth import Grown
 from pretrain.convert.hf.families import to_transformers
 from pretrain.convert.hf.pretrained import PretrainedReader
@@ -59,8 +60,11 @@ def fetch_weights(source: str) -> None:
         _ = reader.all_blocks
 
 
-def resolve_init_from(config: Config, to_train: bool = False) -> Config:
-    """The source's model and tokenizer, in every key that the user has not chosen for this run."""
+def resolve_init_from(config: Config, to_train: bool = False, same_layers: bool = False) -> Config:
+    """The source's model and tokenizer, in every key that the user has not chosen for this run.
+
+    `same_layers` is for commands that use the stored model as it is.
+    """
     if not (source := config.model.init_from):
         return config
     try:
@@ -69,7 +73,12 @@ def resolve_init_from(config: Config, to_train: bool = False) -> Config:
         raise UserError(f"model.init_from: {error}") from None
     if isinstance(reader, PretrainedReader):
         reader.say_what_is_left_out()
-    trained = reader.trained_config.model
+    is_stale = config.level_of("model.init_layers") <= Level.SAVED < config.level_of("model.init_from")
+    if config.model.init_layers and (same_layers or is_stale):  # it counts the layers of another source
+        config = config.derive({"model.init_layers": None})
+    asked = _with_depth(config, reader.config.model, same_layers)
+    trained = depth.with_layers(reader.trained_config.model, asked)
+    stored = depth.with_layers(reader.config.model, asked)
     taken = {f"model.{key}": value for key, value in _taken_keys(config, trained).items()}
     path = Path(source).expanduser()
     if reader.tokenizer and keeps_tokenizer(config, "model.init_from", reader.config, reader.tokenizer):
@@ -82,11 +91,27 @@ def resolve_init_from(config: Config, to_train: bool = False) -> Config:
             "model.options": merged_options(config, trained, "model.init_from"),
         }
     )
-    _refuse_contradictions(resolved, reader)
-    refuse_keys_of_another_run(resolved, "model.init_from", trained, reader.config.model)
+    _refuse_contradictions(resolved, stored)
+    refuse_keys_of_another_run(resolved, "model.init_from", trained, stored)
+    depth.check_new_layers(reader.config.model, resolved)
     if to_train:
         check_router_learns(resolved, trained)
+        if depth.has_other_layers(reader.config.model, asked):
+            log.info("%s", depth.describe_layers(reader.config.model, asked))
     return resolved
+
+
+def _with_depth(config: Config, source: ModelConfig, same_layers: bool) -> ModelConfig:
+    """The config's model with its number of layers settled, once the source is known to have them."""
+    model = config.model
+    if leaves_to(config, "layers", "model.init_from"):
+        model = _with(model, "layers", len(model.init_layers) if model.init_layers else source.layers)
+    if not depth.has_other_layers(source, model):
+        return model
+    if same_layers or (model.layers < source.layers and not model.init_layers):
+        depth.refuse_other_depth(source, model, may_choose=not same_layers)
+    depth.check_layers(source, model)
+    return model
 
 
 def _taken_keys(config: Config, theirs: ModelConfig) -> dict[str, Any]:
@@ -213,9 +238,8 @@ def _upcycled(dense: ModelConfig, model: ModelConfig) -> ModelConfig:
     return _with(_with(dense, "moe", model.moe), "moe.ffn_dim", dense.ffn_dim)
 
 
-def _refuse_contradictions(config: Config, reader: Reader) -> None:
+def _refuse_contradictions(config: Config, source: ModelConfig) -> None:
     model = config.model
-    source = reader.config.model
     if (model.vocab_size or 0) < source.vocabulary:
         raise UserError(
             f"model.vocab_size={model.vocab_size} contradicts the weights of {model.init_from}. "
@@ -273,6 +297,8 @@ def load_weights(source: str, model: ModelConfig, pieces: Sequence["Piece"], wor
         return [reader.folder / "config.json", *{block.path for some in blocks for block in some}]
 
     def fill(reader: Reader) -> None:
+        if depth.has_other_layers(reader.config.model, model):
+            reader = depth.Restacked(reader, model)
         reader = Grown(reader, [(piece.name, piece.box) for piece in pieces])
         if model.moe.experts and not reader.config.model.moe.experts:
             reader = _Upcycled(reader, model.moe.experts)

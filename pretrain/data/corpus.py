@@ -88,6 +88,7 @@ class Corpus:
     training: dict[str, Stream]
     validation: dict[str, Stream]
     fingerprint: dict[str, str]  # training file -> hash of its content
+    tokenizer: Tokenizer | None = None
 
     @property
     def validation_names(self) -> list[str]:
@@ -217,7 +218,7 @@ def open_corpus(
     data = config.data
     preparer = Preparer(config, tokenizer, checked=checked)
     preparer.ask_for_help = ask_for_help and functools.partial(ask_for_help, config, tokenizer)
-    corpus = Corpus(config, {}, {}, {})
+    corpus = Corpus(config, {}, {}, {}, tokenizer)
     holdout = None if data.validation else data.holdout
     if training or holdout:
         for source in training_sources(data, preparer.cache):

@@ -103,9 +103,8 @@ def from_outline(outline: dict[str, Any], config: Config, tokenizer: Tokenizer) 
             streams[name] = Stream(opened, vocab_size, [(low, high) for low, high in ranges])
         return streams
 
-    return Corpus(
-        config, streams_of(outline["training"]), streams_of(outline["validation"]), outline["fingerprint"]
-    )
+    training = streams_of(outline["training"])
+    return Corpus(config, training, streams_of(outline["validation"]), outline["fingerprint"], tokenizer)
 
 
 def _cached(name: str, content_hash: str, tokens: str, arrays: dict[str, Any]) -> TokenFile:

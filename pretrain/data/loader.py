@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cached_property
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from pretrain.data.objectives import with_objective
 from pretrain.data.order import Origin
 from pretrain.data.sample_order import SampleOrder
 from pretrain.data.tokens.stream import Stream, scored_targets
+from pretrain.data.transforms import Transforms
 
 __all__ = ["Loader", "Origin"]
 
@@ -27,6 +29,7 @@ class Loader:
     ) -> None:
         self.config = config
         self.rows_of = rows_of
+        self._corpus = corpus
         self._order = SampleOrder(config, origin, corpus.training)
         self._streams = [corpus.training[name] for name in config.data.source_names]
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="loader")
@@ -66,9 +69,24 @@ class Loader:
         padded = [(stream, start, min(seq_len, stream.size - 1 - start)) for stream, start, _ in rows]
         tokens, starts = read_rows(padded, seq_len, config.data.mask_documents)
         scored = scored_targets(rows, seq_len) if any(stream.is_masked for stream in self._streams) else None
-        return with_objective(
-            config, Batch(step, size, mine.start, tokens, np.array(sources, np.int64), starts, scored)
-        )
+        batch = Batch(step, size, mine.start, tokens, np.array(sources, np.int64), starts, scored)
+        if config.data.transform_names:
+            self._transform(batch, [targets for _, _, targets in rows])
+        return with_objective(config, batch)
+
+    @cached_property
+    def _transforms(self) -> Transforms:
+        """Not built before a batch is read, since counting samples needs no plugin."""
+        return Transforms(self.config, self._corpus)
+
+    def _transform(self, batch: Batch, targets: list[int]) -> None:
+        """In place, and without a short sample's padding. The first row is also checked to repeat."""
+        names = self.config.data.source_names
+        for row, (source, count) in enumerate(zip(batch.sources, targets, strict=True)):
+            number = self._order.given_before(batch.step, batch.first_row + row)
+            starts = None if batch.document_starts is None else batch.document_starts[row, :count]
+            ids = batch.tokens[row, : count + 1]
+            self._transforms.apply(names[source], number, ids, starts, twice=row == 0)
 
     def cursors(self, step: int, skip: int = 0) -> dict[str, int]:
         """Samples that each source has given before `step`, once `skip` more batches are passed over."""

@@ -137,6 +137,10 @@ class SampleOrder:
             return source, self._sample_by_old_rules(key, given, since, seq_len, count(seq_len))
         return source, self._position(name, step, given).sample(count, key)
 
+    def given_before(self, step: int, row: int) -> int:
+        """How many samples the source of this row has given before it, over all epochs."""
+        return self.mixer.at(sequences_through(self.config, step - 1) + row)[1]
+
     def cursors(self, step: int) -> dict[str, int]:
         """All that an origin at this step needs."""
         cursors = self.origin.cursors | self.mixer.cursors(step)

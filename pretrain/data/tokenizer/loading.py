@@ -10,6 +10,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from pretrain.config import Config
+from pretrain.config.data import END_OF_TEXT
 from pretrain.console import log
 from pretrain.data.cache import Cache, digest
 from pretrain.data.order import Permutation
@@ -19,7 +20,7 @@ from pretrain.data.sources.find import training_sources, validation_sources
 from pretrain.data.sources.paths import DataFile
 from pretrain.data.tokenizer.model_hub import HubUnreachable
 from pretrain.data.tokenizer.published import ORIGINAL_FILES, read_published, snapshot_of
-from pretrain.data.tokenizer.vocabulary import END_OF_TEXT, EXTRA_FILES, Tokenizer
+from pretrain.data.tokenizer.vocabulary import EXTRA_FILES, Tokenizer
 from pretrain.data.tokens.files import largest_id
 from pretrain.errors import UserError
 from pretrain.files import DamagedFile, publish, sync
@@ -36,6 +37,7 @@ _TOKENIZER_FILES = ("*token*", "vocab*", "*.model", "config.json", *ORIGINAL_FIL
 def open_tokenizer(config: Config, saved: Path | None = None) -> Tokenizer:
     """`saved`, a folder that `Tokenizer.save` wrote, overrides `data.tokenizer`."""
     tokenizer = load_tokenizer(saved) if saved else _configured(config)
+    tokenizer = tokenizer.with_special_tokens(config.data.special_tokens)
     return tokenizer.with_eos(config.data.separator, config.model.vocab_size)
 
 
@@ -49,6 +51,9 @@ def check_rows(config: Config, tokenizer: Tokenizer) -> None:
     elif (tokenizer.eos_id or 0) >= rows:
         problem = f"the {(tokenizer.eos_id or 0) + 1} ids up to the one that ends a document"
         advice = f"Set data.separator to an id below {rows}."
+    elif any((tokenizer.id_of(token) or 0) >= rows for token in config.data.special_tokens):
+        problem = f"the {tokenizer.vocab_size} ids that the tokenizer has with data.special_tokens"
+        advice = "Leave that key out."
     else:
         return
     size = max(tokenizer.vocab_size, (tokenizer.eos_id or 0) + 1)
@@ -70,6 +75,7 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
 def _configured(config: Config) -> Tokenizer:
     name = config.data.tokenizer
     cache = Cache(config.data.cache)
+    special = config.data.own_special_tokens
     if name is None or name.startswith("bpe:"):
         sources = training_sources(config.data, cache)
         texts = []
@@ -98,14 +104,15 @@ def _configured(config: Config) -> Tokenizer:
                 f"data.tokenizer={name} trains a new tokenizer, whose ids would not be those of "
                 f"{tokens[0].name}. Give the tokenizer that wrote that file."
             )
-        size = int(name.removeprefix("bpe:"))
+        size = int(name.removeprefix("bpe:")) - len(special)
         inputs = [
             (file.content_hash(cache), reader_key(file.name), options_key(how, [file.name]))
             for file, how in texts
         ]
-        return _cached(cache, digest(size, inputs), lambda: _train_bpe(size, texts))
+        trained = _cached(cache, digest(size, inputs), lambda: _train_bpe(size, texts))
+        return trained.with_special_tokens(special)
     if name == "bytes":
-        return _bytes()
+        return _bytes().with_special_tokens(special)
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     if not path.exists():
         return _from_hub(name, cache)

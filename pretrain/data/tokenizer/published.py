@@ -12,9 +12,10 @@ from typing import Any
 
 import tokenizers
 
+from pretrain.config.data import END_OF_TEXT
 from pretrain.data.sources.hub import explained
 from pretrain.data.tokenizer.model_hub import Snapshot
-from pretrain.data.tokenizer.vocabulary import END_OF_TEXT, PLAIN_CLASS, Tokenizer
+from pretrain.data.tokenizer.vocabulary import PLAIN_CLASS, Tokenizer
 from pretrain.errors import UserError, refuse_placeholder_at, retried
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from pretrain.config.data import END_OF_TEXT
 from pretrain.data.cache import digest, read_record, write_record
 from pretrain.errors import UserError, is_transient, retried
 
 RECORD = "pretrain_tokenizer.json"
-END_OF_TEXT = "<|endoftext|>"
 PLAIN_CLASS = "PreTrainedTokenizerFast"  # transformers 4 and 5 know it, and it has no rules of its own
 # transformers reads these too, if somebody puts them beside a tokenizer.
 EXTRA_FILES = (
@@ -123,10 +123,42 @@ class Tokenizer:
     def has_text(self) -> bool:
         return self.kind != "numbers"
 
+    def id_of(self, token: str) -> int | None:
+        """The id of one whole token, such as a special one."""
+        return self._complete.token_to_id(token)
+
+    def with_special_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        """Those that it lacks follow its last id. No text is ever tokenized as one of them."""
+        if not tokens:
+            return self
+        if not self.has_text:
+            raise UserError(
+                "data.special_tokens needs a tokenizer, and the data is token files with none. Set "
+                "data.tokenizer to the one that wrote them, or add bare ids with model.vocab_size."
+            )
+        added = self._complete.get_added_tokens_decoder()
+        for token in tokens:
+            if (index := self.id_of(token)) is not None and index not in added:
+                raise UserError(
+                    f"data.special_tokens: {token} is an ordinary token of the tokenizer. "
+                    f"Give it another name, such as <|{token}|>."
+                )
+        new = [token for token in dict.fromkeys(tokens) if self.id_of(token) is None]
+        if not new:
+            return self
+        backend = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"])
+        backend.add_special_tokens(new)
+        settings = json.loads(self.files["tokenizer_config.json"])
+        is_version_5 = isinstance(settings.get("extra_special_tokens"), list)
+        key = "extra_special_tokens" if is_version_5 else "additional_special_tokens"
+        settings[key] = [*(settings.get(key) or []), *new]
+        files = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2)}
+        return replace(self, files=self.files | files)
+
     def with_eos(self, token: int | str | None, model_ids: int | None) -> "Tokenizer":
         if token is None:
             return self
-        eos_id = self._complete.token_to_id(token) if isinstance(token, str) else token
+        eos_id = self.id_of(token) if isinstance(token, str) else token
         size = max(self.vocab_size, model_ids or 0)
         if eos_id is None or eos_id >= size:
             raise UserError(
