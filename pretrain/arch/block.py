@@ -7,6 +7,7 @@ from pretrain.arch.absent import AbsentSpec
 from pretrain.arch.feed_forward import FeedForwardSpec
 from pretrain.arch.layer import LayerSpec, RankSizes, Statistic, stream_norm
 from pretrain.arch.mixer import MixerSpec
+from pretrain.arch.plain import description_of
 from pretrain.arch.specs import TensorSpec
 from pretrain.config import Config
 from pretrain.config.model import ModelConfig
@@ -20,9 +21,10 @@ def chosen(model: ModelConfig, key: str, base: type[LayerSpec], layer: int) -> A
     """The description that a key such as `attention` chooses."""
     by_layer = {"attention": model.attention_of, "feed_forward": model.feed_forward_of}
     name = by_layer[key](layer) if key in by_layer else getattr(model, key)
-    kind = CHOICES[f"model.{key}"].find(f"model.{key}", name)
+    kind = description_of(CHOICES[f"model.{key}"].find(f"model.{key}", name), base)
     if not (isinstance(kind, type) and issubclass(kind, base)):
-        raise UserError(f"model.{key}={name} must derive from pretrain.{base.__name__}.")
+        module = "pretrain.Block" if key == "block" else "torch.nn.Module"
+        raise UserError(f"model.{key}={name} must derive from pretrain.{base.__name__}, or from {module}.")
     return kind(model, layer)
 
 

@@ -17,7 +17,9 @@ def fp8_specs(config: Config) -> dict[str, TensorSpec]:
     if config.train.precision != "fp8":
         return {}
     specs = model_specs(config.model).values()
-    matrices = [spec for spec in specs if spec.kind == "matrix" and spec.layer != "moe"]
+    matrices = [
+        spec for spec in specs if spec.kind == "matrix" and spec.layer != "moe" and spec.module is None
+    ]
     unfit = {
         spec.joined or spec.name
         for spec in matrices

@@ -6,8 +6,9 @@ from fnmatch import fnmatchcase
 
 from pretrain.arch.block import BlockSpec, chosen
 from pretrain.arch.ends import EmbeddingSpec, HeadSpec
-from pretrain.arch.layer import LayerSpec, Statistic, active_size, under
+from pretrain.arch.layer import LayerSpec, Statistic, active_size, freeze, under
 from pretrain.arch.method import EMBEDDING, Method, block_count, methods_in, methods_of
+from pretrain.arch.plain import PlainSpec
 from pretrain.arch.specs import TensorSpec
 from pretrain.config import Config
 from pretrain.config.model import ModelConfig
@@ -18,6 +19,12 @@ def unit_specs(model: ModelConfig) -> list[LayerSpec]:
     """The embedding, the blocks and the head."""
     blocks = [chosen(model, "block", BlockSpec, layer) for layer in range(block_count(model))]
     return [EmbeddingSpec(model, EMBEDDING), *blocks, HeadSpec(model, len(blocks))]
+
+
+def plain_layers(model: ModelConfig) -> list[PlainSpec]:
+    """The mixers and feed-forward layers that plugins wrote as plain `nn.Module`s."""
+    blocks = [unit for unit in unit_specs(model) if isinstance(unit, BlockSpec)]
+    return [layer for block in blocks for layer in block.layers if isinstance(layer, PlainSpec)]
 
 
 def prefix_of(part: LayerSpec, methods: list[Method]) -> str:
@@ -39,10 +46,10 @@ def unit_tensors(unit: LayerSpec, methods: list[Method]) -> list[TensorSpec]:
         specs += under(f"{prefix}{method.name}.", method.tensors(unit.layer), units=units, layer=method.name)
     for method in methods:
         specs += under("", method.borrowed_tensors(unit.layer), units=units)
-    specs += under(prefix, unit.tensors(), units=units, layer="block")
+    specs += under(prefix, unit.all_tensors(), units=units, layer="block")
     for part in unit.layers:
-        specs += under(prefix_of(part, methods), part.tensors(), units=units, layer=part.name)
-    return specs
+        specs += under(prefix_of(part, methods), part.all_tensors(), units=units, layer=part.name)
+    return freeze(specs, {prefix + name for name in unit.found().frozen})
 
 
 def model_specs(model: ModelConfig) -> dict[str, TensorSpec]:

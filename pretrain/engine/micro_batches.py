@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pretrain import kernels
 from pretrain.arch.method import BatchField, methods_of
+from pretrain.arch.model import plain_layers
 from pretrain.arch.rope import rotation
 from pretrain.comm.group import Group
 from pretrain.data.batch import Batch
@@ -33,6 +34,8 @@ class DeviceBatch(NamedTuple):
     padding_mask: Tensor
     document_starts: Tensor | None
     dropout_keys: Tensor | None
+    padding: int
+    row_keys: Tensor | None
     fields: Tensor | None  # [fields, rows, positions], so that one copy brings them all
     field_names: tuple[str, ...]
     flags: dict[str, int]
@@ -64,6 +67,7 @@ class Splitter:
         self._sum_dtype = sum_dtype
         self._methods = methods_of(plan.config.model)
         self._rotary = functools.lru_cache(maxsize=2)(self._make_rotary)
+        self._has_plain_layers = bool(plain_layers(plan.config.model))
         self.last_trained_step = 0  # evaluation takes the model as it was then
 
     def _put(self, values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
@@ -105,6 +109,9 @@ class Splitter:
         keys = None
         if training and config.model.dropout and batch.step >= config.model.dropout_start:
             keys = self._put(dropout_keys(config.train.seed, batch.step, row_numbers, positions))
+        row_keys = None
+        if training and self._has_plain_layers:
+            row_keys = self._put(dropout_keys(config.train.seed, batch.step, row_numbers, np.zeros(1))[:, 0])
         fields: dict[str, BatchField] = {}
         if training:
             for method in self._methods:
@@ -119,6 +126,8 @@ class Splitter:
             padding_mask=self._put(local(np.ones_like(targets, bool), False)),
             document_starts=starts,
             dropout_keys=keys,
+            padding=length - seq_len,
+            row_keys=row_keys,
             fields=self._put(np.stack(stacked)) if fields else None,
             field_names=tuple(fields),
             flags=self.flags(batch.step, training),
@@ -147,6 +156,8 @@ class Splitter:
                 positions=batch.positions,
                 document_starts=None if starts is None else starts[rows],
                 dropout_keys=None if keys is None else self._tp.own_tokens(keys[rows].flatten()),
+                padding=batch.padding,
+                row_keys=None if batch.row_keys is None else batch.row_keys[rows],
                 token_weight=token_weight,
                 sequence_weight=sequence_weight,
                 extras=Extras(),

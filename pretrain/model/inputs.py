@@ -49,6 +49,8 @@ class Inputs(NamedTuple):
     cache: KeyValueCache | None = None  # in generation
     local_cos: Tensor | None = None  # for the layers that take `model.local_rope_theta`
     local_sin: Tensor | None = None
+    padding: int = 0  # positions that the layout has added at the end of each whole sequence
+    row_keys: Tensor | None = None  # [rows] int64, in training: they seed a plain module's dropout
 
 
 Layer = Callable[[Tensor, Inputs], Tensor]

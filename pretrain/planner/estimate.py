@@ -116,7 +116,9 @@ class Estimate:
         self.tokens = math.ceil(self.rows / self.micro_batches) * self.positions  # of one micro-batch
         self.splits_tokens = mesh.tp > 1 and config.parallel.sequence
         self.residual = model.dim / (mesh.tp if self.splits_tokens else 1)  # elements for each token
-        self.sizes = RankSizes(mesh.tp, self.splits_tokens, self.residual, self.itemsize, self.sum_itemsize)
+        self.sizes = RankSizes(
+            mesh.tp, self.splits_tokens, self.residual, self.itemsize, self.sum_itemsize, mesh.cp, longest
+        )
         self.streams = stream_count(model)
         self.context = ContextSizes(
             tp=mesh.tp,

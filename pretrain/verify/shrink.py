@@ -6,7 +6,7 @@ from typing import Any
 from pretrain.arch.fp8 import suits_fp8
 from pretrain.arch.layer import smaller
 from pretrain.arch.method import method_changes
-from pretrain.arch.model import unit_specs
+from pretrain.arch.model import plain_layers, unit_specs
 from pretrain.arch.traits import value_of
 from pretrain.config import Config
 from pretrain.config.section import as_list
@@ -64,7 +64,20 @@ def shrink(config: Config, world_size: int) -> Config:
     changes |= method_changes(model, lambda method: method.shrunk())
     if config.train.precision == "fp8":
         changes |= _as_fit_for_fp8(config, changes)
-    return config.replace(changes | _smaller_batch(config, mesh))
+    changes |= _smaller_batch(config, mesh)
+    small = config.replace(changes)
+    if all(layer.runs(seq_len) for layer in plain_layers(small.model)):
+        return small
+    # A plugin's plain module may need its real widths and length, and has no description that says so.
+    kept = ("model.", "data.seq_len")
+    safe = ("init_from", "layers", "base_layers", "moe.dense_layers", "vocab_size", "dropout_start")
+    return config.replace(
+        {
+            key: changes[key]
+            for key in changes
+            if key.removeprefix("model.") in safe or not key.startswith(kept)
+        }
+    )
 
 
 def _as_fit_for_fp8(config: Config, small: dict[str, Any]) -> dict[str, int]:
