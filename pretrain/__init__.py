@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from pretrain.model.inputs import Inputs
     from pretrain.model.mlp import FeedForward
     from pretrain.model.parts import Parts
+    from pretrain.model.plain_hooks import add_loss, add_statistic
     from pretrain.model.residual import Residual
     from pretrain.optim.rules.base import Rates, UpdateRule
     from pretrain.train.callbacks import Callback
@@ -80,6 +81,7 @@ _HOMES = {
     "model.inputs": ["Inputs"],
     "model.mlp": ["FeedForward"],
     "model.parts": ["Parts"],
+    "model.plain_hooks": ["add_loss", "add_statistic"],
     "model.residual": ["Residual"],
     "optim.rules.base": ["Rates", "UpdateRule"],
     "train.callbacks": ["Callback"],
@@ -111,6 +113,8 @@ __all__ = [
     "UpdateRule",
     "UserError",
     "__version__",
+    "add_loss",
+    "add_statistic",
     "fit",
     "load_config",
     "load_model",

@@ -1,6 +1,6 @@
 """What describes a layer. Specs, FLOPs, memory estimates, metrics and `shrink` are all folds over these."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -8,6 +8,7 @@ from pretrain.arch.specs import TensorSpec, tensor
 from pretrain.config import Config
 from pretrain.config.model import ModelConfig
 from pretrain.errors import UserError
+from pretrain.registry import resolve
 
 
 class Statistic(NamedTuple):
@@ -31,6 +32,15 @@ class RankSizes(NamedTuple):
     residual: float  # elements of the residual stream for each token, on this rank
     itemsize: int  # of the compute dtype
     sum_itemsize: int  # of the accumulation dtype
+    cp: int = 1
+    seq_len: int = 1
+
+
+class Found(NamedTuple):
+    """What building a plugin's module shows. Names are those within the layer."""
+
+    tensors: list[TensorSpec]  # the parameters that it makes itself
+    frozen: frozenset[str]  # described tensors on which it calls `requires_grad_(False)`
 
 
 class LayerSpec:
@@ -38,6 +48,7 @@ class LayerSpec:
 
     name: ClassVar[str] = ""  # leads its tensors' names, inside a block
     module: ClassVar[Any] = None
+    wrapper: ClassVar[str | None] = None  # takes (module, parts), for a module that is not called as a layer
 
     def __init__(self, model: ModelConfig, layer: int) -> None:
         self.model = model
@@ -47,9 +58,33 @@ class LayerSpec:
         """Its own, by the names under which its module finds them."""
         raise UserError(f"{type(self).__name__} describes no tensors. Give it a method `tensors`.")
 
+    @property
+    def plugin_code(self) -> Any:
+        """Its module, if a plugin wrote that."""
+        home = self.module if isinstance(self.module, str) else getattr(self.module, "__module__", None)
+        return resolve(self.module) if home and not home.startswith("pretrain.") else None
+
+    @property
+    def knows_its_layer(self) -> bool:
+        """Whether its module may differ from layer to layer."""
+        return True
+
+    def found(self) -> Found:
+        """Only a plugin's module is built for this, so a built-in model still needs no torch."""
+        if self.plugin_code is None:
+            return Found([], frozenset())
+        return resolve("pretrain.model.discovery:find")(self)
+
+    def all_tensors(self) -> list[TensorSpec]:
+        """The described ones, and those that a plugin's module makes itself."""
+        found = self.found()
+        return [*freeze(self.tensors(), found.frozen), *found.tensors]
+
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, by PaLM's formula (arXiv 2204.02311): 6 for each weight a token meets."""
-        return 6 * sum(active_size(spec, self.model) for spec in self.tensors() if "token" not in spec.axes)
+        multiplied = [spec for spec in self.tensors() if "token" not in spec.axes]
+        multiplied += [spec for spec in self.found().tensors if spec.kind != "embedding"]
+        return 6 * sum(active_size(spec, self.model) for spec in multiplied)
 
     def saved_per_token(self, sizes: RankSizes) -> float:
         """Bytes that it keeps for backward, its input included. Only `plan` needs this."""
@@ -96,9 +131,19 @@ def stream_norm(model: ModelConfig, name: str) -> list[TensorSpec]:
 
 def under(prefix: str, specs: Sequence[TensorSpec], **changes: Any) -> list[TensorSpec]:
     return [
-        replace(spec, name=prefix + spec.name, joined=spec.joined and prefix + spec.joined, **changes)
+        replace(
+            spec,
+            name=prefix + spec.name,
+            joined=spec.joined and prefix + spec.joined,
+            module=None if spec.module is None else prefix + spec.module,
+            **changes,
+        )
         for spec in specs
     ]
+
+
+def freeze(specs: Sequence[TensorSpec], names: Collection[str]) -> list[TensorSpec]:
+    return [replace(spec, frozen=True) if spec.name in names else spec for spec in specs]
 
 
 def smaller(size: int, least: int, parts: int) -> int:

@@ -47,6 +47,8 @@ class TensorSpec:
     )
     heads: int | None = None  # `tp` cuts only between these. Default: the model's, by the axis's name
     frozen: bool = False  # it has no gradient and no optimizer state, and never changes
+    # For a parameter that a plugin's module makes itself: what leads the names of all that module's tensors.
+    module: str | None = field(default=None, compare=False)
 
     @property
     def size(self) -> int:
@@ -54,7 +56,9 @@ class TensorSpec:
 
     @property
     def is_vector(self) -> bool:
-        """Or a stack of them, one for each expert."""
+        """Or a stack of them, one for each expert. A plugin's own may have any shape, such as [1, 1, dim]."""
+        if self.module is not None:
+            return self.kind in ("norm", "bias", "scalar")
         return len(self.shape) - ("expert" in self.axes) == 1
 
     @property

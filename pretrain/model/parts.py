@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from pretrain.arch.layer import LayerSpec
 from pretrain.arch.method import methods_of
@@ -14,6 +14,8 @@ from pretrain.arch.specs import TensorSpec
 from pretrain.config import Config
 from pretrain.errors import UserError
 from pretrain.kernels.ops.fp8 import Fp8Linear
+from pretrain.model import own_parameters
+from pretrain.model.inputs import Inputs
 from pretrain.model.partly_frozen import PartlyFrozen
 from pretrain.model.projection import Projection
 from pretrain.model.residual import Norm
@@ -82,7 +84,16 @@ class Parts:
         """A module that a description names. It gets `first`, and then the parts under `prefix`."""
         if module is None:
             raise UserError(f"{type(spec).__name__} has no `module`. Set that to its nn.Module.")
-        return resolve(module)(*first, replace(self, spec=spec, prefix=prefix))
+        parts = replace(self, spec=spec, prefix=prefix)
+        if isinstance(spec, LayerSpec) and spec.plugin_code is not None:
+            return own_parameters.build(parts)
+        return resolve(module)(*first, parts)
+
+    def token_weights(self, inputs: Inputs) -> Tensor:
+        """[the tokens of `x`]. All ranks' sums of these × a token's value add up to the batch's mean."""
+        tp = self.axes.tp
+        copies = 1 if tp.splits_tokens else tp.group.size  # ranks that hold each token
+        return tp.own_tokens((inputs.targets >= 0).flatten()) * (inputs.token_weight / copies)
 
     def first_row(self, name: str) -> int:
         return self.boxes[self.prefix + name].start[0]

@@ -1,27 +1,32 @@
 """Runs each block that has a plugin's code on random values, and refuses one that cannot train rightly.
 
-A run is a function of its config and its described tensors. A layer breaks that if it holds other state,
+A run is a function of its config and its tensors. A layer breaks that if it holds other state,
 draws random numbers, or looks at later tokens or other rows. The probe has the model's real widths, since a
-plugin's code may depend on them, but all its matrices share one buffer.
+plugin's code may depend on them, but all its described matrices share one buffer. Plain modules have
+a check of their own, in plain_check.py.
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from pretrain.arch.block import BlockSpec
-from pretrain.arch.model import model_specs, unit_specs
+from pretrain.arch.model import model_specs, plain_layers, unit_specs
 from pretrain.arch.specs import SPLIT_BY
 from pretrain.config import Config
 from pretrain.errors import UserError
 from pretrain.model.cache import KeyValueCache, Recurrence
 from pretrain.model.inputs import Extras, Inputs
 from pretrain.model.parts import Parts
+from pretrain.model.plain import PlainLayer
+from pretrain.model.plain_check import autograd_nodes, check_plain_layer, has_changed, share_differing
+from pretrain.model.plain_hooks import reporting_to
+from pretrain.model.plain_trial import trial_weight
 from pretrain.model.projection import Projection
 from pretrain.model.whole import plain_inputs
 from pretrain.parallel.axes import Axes
+from pretrain.plugins.blame import place_of
 from pretrain.registry import choices_of
 from pretrain.sharding.boxes import Box
 
@@ -47,11 +52,17 @@ def check_plugin_layers(config: Config, device: torch.device, dtype: torch.dtype
     choices = plugin_choices(config)
     if not choices:
         return PluginTraits()
-    mixes_positions = False
+    plain = plain_layers(config.model)
+    for layer in plain:
+        check_plain_layer(config, layer, device, dtype)
+    mixes_positions = bool(plain)  # nothing tells us that one does not
+    if len(choices) == len({type(spec) for spec in plain}):
+        return PluginTraits(mixes_positions)
     for spec in _distinct_blocks(config):
         probe = _Probe(config, spec, " ".join(choices), device, dtype)
         probe.check_weights()
-        probe.check_graph()
+        with reporting_to("works only in a plain nn.Module. A described layer has `inputs.extras`."):
+            probe.check_graph()
         probe.check_repeats()
         probe.check_causal()
         cache = _TokenwiseCache()
@@ -76,9 +87,9 @@ def _distinct_blocks(config: Config) -> list[BlockSpec]:
     first_of_kind: dict[object, BlockSpec] = {}
     for spec in unit_specs(config.model):
         if isinstance(spec, BlockSpec):
-            tensors = [tensor for layer in (spec, *spec.layers) for tensor in layer.tensors()]
+            tensors = [tensor for layer in (spec, *spec.layers) for tensor in layer.all_tensors()]
             shapes = tuple((tensor.name, tensor.shape) for tensor in tensors)
-            first_of_kind.setdefault((type(spec.attention), shapes), spec)
+            first_of_kind.setdefault((*map(type, spec.layers), shapes), spec)
     return list(first_of_kind.values())
 
 
@@ -121,21 +132,18 @@ class _Probe:
         self.block = self._build()
 
     def check_weights(self) -> None:
-        known = {id(weight) for weight in self.weights.values()}
-        for name, parameter in self.block.named_parameters():
-            if id(parameter) not in known and parameter.requires_grad:
-                self._refuse_undescribed(f"the parameter {name}")
         for name, weight in self.weights.items():
-            if not weight.requires_grad:
-                raise UserError(
-                    f"With {self.choices}, {name} has requires_grad=False, but the optimizer would still "
-                    "move it. Remove that call. optim.groups can set a kind of tensor's lr_scale to 0."
+            if not weight.requires_grad and not self.specs[name].frozen:
+                self._refuse(
+                    f"{name} has requires_grad=False only in some runs, or in some of the layers that share "
+                    "it. Remove that call, and use model.freeze.",
+                    "__init__",
                 )
-        if not torch.equal(self.sums_before, self._weight_sums()):
-            raise UserError(
-                f"With {self.choices}, a layer writes to its weights as it is built. They are drawn or "
-                "loaded afterwards, so its values would be lost. Remove that: a `norm` tensor starts at 1, "
-                "and a `bias` at 0."
+        if has_changed(self.sums_before, self._weight_sums()):
+            self._refuse(
+                "a layer writes to its described weights as it is built. They are drawn or loaded "
+                "afterwards, so its values would be lost. Make such a weight an nn.Parameter of its own.",
+                "__init__",
             )
 
     def check_graph(self) -> None:
@@ -144,13 +152,17 @@ class _Probe:
         unprojected = self._split_outside_projections()
         with torch.enable_grad():
             output = self.block(x, self._inputs(self.tokens[:1]))
-        for node in _autograd_nodes(output):
+        for node in autograd_nodes(output):
             leaf = getattr(node, "variable", None)
             if leaf is not None and id(leaf) not in known:
-                self._refuse_undescribed(f"a parameter of shape {list(leaf.shape)}")
+                self._refuse(
+                    f"a block uses a parameter of shape {list(leaf.shape)} that its module does not list, "
+                    "and that would be neither trained nor saved. Keep it in an attribute, an nn.ModuleList "
+                    "or an nn.ParameterList of a mixer, a feed-forward layer or a block."
+                )
             if id(leaf) in unprojected:
-                raise UserError(
-                    f"With {self.choices}, {unprojected[id(leaf)]} is split by parallel.tp, and needs "
+                self._refuse(
+                    f"{unprojected[id(leaf)]} is split by parallel.tp, and needs "
                     "collectives. Multiply with parts.linear(NAME), or use parallel.tp=1."
                 )
             function = getattr(node, "_forward_cls", None)
@@ -176,32 +188,36 @@ class _Probe:
         buffers = {name: buffer.clone() for name, buffer in self.block.named_buffers()}
         output = self._run(self.block, self.x, self.tokens)
         for name, buffer in self.block.named_buffers():
-            if name in buffers and not torch.equal(buffer, buffers[name]):
-                raise UserError(
-                    f"With {self.choices}, the buffer {name} changes in forward. Buffers are neither saved "
+            if name in buffers and has_changed(buffers[name], buffer):
+                self._refuse(
+                    f"the buffer {name} changes in forward. Buffers are neither saved "
                     "nor shared between ranks, so keep them constant."
                 )
         if self._differs(output, self._run(self.block, self.x, self.tokens)):
-            raise UserError(
-                f"With {self.choices}, a block gives another output each time it runs, as with nn.Dropout. "
-                "That would also run in evaluation, and differ after a resume. Use model.dropout instead."
+            self._refuse(
+                "a block gives another output each time it runs, as with nn.Dropout. "
+                "That would also run in evaluation, and differ after a resume. Use model.dropout, or a "
+                "plain nn.Module."
             )
         if self._differs(output, self._run(self._build(), self.x, self.tokens)):
-            self._refuse_undescribed("random values")
+            self._refuse(
+                "two builds from one seed differ. Draw from the global generator of torch, numpy or random.",
+                "__init__",
+            )
 
     def check_causal(self) -> None:
         output = self._run(self.block, self.x, self.tokens)
         cut = self.length // 2 | 1  # odd, so that it lies inside a chunk of a chunked layer
         changed = self._run(self.block, *self._redrawn(1, slice(None)))
         if self._differs(output[0], changed[0]):
-            raise UserError(
-                f"With {self.choices}, one sequence's output depends on the others in its micro-batch. "
+            self._refuse(
+                "one sequence's output depends on the others in its micro-batch. "
                 "`x` is [tokens, dim]: view it as [*inputs.tokens.shape, dim], and keep the rows apart."
             )
         changed = self._run(self.block, *self._redrawn(0, slice(cut, None)))
         if self._differs(output[0, :cut], changed[0, :cut]):
-            raise UserError(
-                f"With {self.choices}, a token's output depends on later tokens, so the model would see its "
+            self._refuse(
+                "a token's output depends on later tokens, so the model would see its "
                 "targets. Make the layer causal."
             )
 
@@ -222,15 +238,18 @@ class _Probe:
 
     def check_own_mixing(self) -> None:
         parallel = self.run_config.parallel
-        cause = f"With {self.choices}, a layer mixes positions, or counts them, outside Attention.attend"
+        cause = "a layer mixes positions, or counts them, outside Attention.attend"
         if parallel.cp > 1:
-            raise UserError(f"{cause}, and a context rank holds only some of them. Use parallel.cp=1.")
+            self._refuse(
+                f"{cause}, and a context rank holds only some of them. Use parallel.cp=1, or a "
+                "plain nn.Module."
+            )
         if parallel.tp > 1 and parallel.sequence:
-            raise UserError(
+            self._refuse(
                 f"{cause}, and sequence parallelism gives a rank only some. Use parallel.sequence=false."
             )
         if self.run_config.data.mask_documents and self._crosses_documents():
-            raise UserError(
+            self._refuse(
                 f"{cause}, and sees across documents. Make it honour `inputs.document_starts`, or use "
                 "data.mask_documents=false."
             )
@@ -250,21 +269,25 @@ class _Probe:
     def _check_compiled_function(self, function: type) -> None:
         """Older Dynamo gives a zero gradient to a Function that returns the result of an in-place op."""
         if self.run_config.train.compile and torch.__version__ < "2.13":
-            raise UserError(
-                f"With {self.choices}, torch {torch.__version__} may compile the autograd Function "
+            self._refuse(
+                f"torch {torch.__version__} may compile the autograd Function "
                 f"{function.__name__} to a zero gradient. Use train.compile=false, or torch 2.13 or later."
             )
 
-    def _refuse_undescribed(self, what: str) -> None:
-        raise UserError(
-            f"With {self.choices}, a block holds {what}, which would be neither trained nor saved. List it "
-            'in the description\'s `tensors`, and take it with parts["NAME"] or parts.linear("NAME").'
-        )
+    def _refuse(self, cause: str, method: str = "forward") -> None:
+        """With the line of each plugin's layer in the block, since the probe cannot tell them apart."""
+        codes = [part.plugin_code for part in (self.spec, *self.spec.layers) if part.wrapper is None]
+        places = [f"\n    {place_of(code, method)}" for code in codes if code is not None]
+        raise UserError(f"With {self.choices}, {cause}{''.join(places)}")
 
     def _build(self) -> nn.Module:
         boxes = {name: Box.whole(self.specs[name].shape) for name in self.weights}
         parts = Parts(self.config, Axes.alone(), self.weights, boxes, self.specs)
-        return parts.build(self.spec.module, self.spec, f"layers.{self.spec.layer}.")
+        block = parts.build(self.spec.module, self.spec, f"layers.{self.spec.layer}.")
+        for layer in block.modules():
+            if isinstance(layer, PlainLayer):  # it has a check of its own, and may mix positions
+                layer.forward = lambda x, inputs: x  # type: ignore[method-assign]
+        return block
 
     def _run(self, block: nn.Module, x: Tensor, tokens: Tensor) -> Tensor:
         return self._forward(block, x, self._inputs(tokens))
@@ -283,8 +306,7 @@ class _Probe:
     def _share_differing(self, one: Tensor, other: Tensor) -> float:
         """Of the tokens, beyond rounding."""
         tolerance = 0.02 if self.dtype == torch.bfloat16 else 1e-4
-        is_off = (one - other).norm(dim=-1) > tolerance * one.norm(dim=-1)
-        return is_off.double().mean().item()
+        return share_differing(one, other, tolerance)
 
     def _redrawn(self, row: int, positions: slice) -> tuple[Tensor, Tensor]:
         x = self.x.clone()
@@ -311,24 +333,16 @@ class _Probe:
         shared *= self.config.model.dim**-0.5
         weights = {}
         for spec in specs:
+            if spec.module is not None:
+                weights[spec.name] = trial_weight(spec, self.device, self.dtype)
+                continue
             values = shared[: spec.size].view(spec.shape)
             if spec.kind in ("norm", "scalar"):
                 values = values + 1
             if spec.full_precision:
                 values = values.to(torch.promote_types(self.dtype, torch.float32))
-            weights[spec.name] = nn.Parameter(values)
+            weights[spec.name] = nn.Parameter(values, not spec.frozen)
         return weights
 
     def _weight_sums(self) -> Tensor:
         return torch.stack([weight.detach().sum().double() for weight in self.weights.values()])
-
-
-def _autograd_nodes(output: Tensor) -> Iterator[Any]:
-    seen = set()
-    waiting = [output.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            yield node
-            waiting += [following for following, _ in node.next_functions]

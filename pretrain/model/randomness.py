@@ -25,9 +25,10 @@ def initial_values(
     `each` is `map`, or that of a pool of threads: numpy draws without the interpreter's lock.
     """
     if callable(spec.initial):
-        whole = spec.initial(
-            np.random.Generator(np.random.Philox(key=hashed_key(seed, spec.name))), spec.shape
-        )
+        key = hashed_key(
+            seed, spec.module or spec.name
+        )  # one build of a plugin's module makes all its tensors
+        whole = spec.initial(np.random.Generator(np.random.Philox(key=key)), spec.shape)
         return np.array(whole[box.within(Box.whole(spec.shape))], np.float32)
     if spec.is_vector or not std:
         usual = spec.kind == "norm" and not spec.zero_centered

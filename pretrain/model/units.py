@@ -13,6 +13,7 @@ from pretrain.arch.method import methods_in
 from pretrain.model.inputs import Inputs, Outputs, merged, with_own_extras
 from pretrain.model.moe import MixtureOfExperts
 from pretrain.model.parts import Parts
+from pretrain.model.plain import PlainLayer
 from pretrain.model.streams import OnStreams, residual_stream
 
 
@@ -37,8 +38,9 @@ def build_unit(parts: Parts, spec: LayerSpec) -> nn.Module:
 def _compile(block: nn.Module) -> None:
     """A graph for each kind of layer and size of micro-batch, which may be more than torch's usual 8."""
     torch._dynamo.config.recompile_limit = 64
-    sparse = [layer for layer in block.modules() if isinstance(layer, MixtureOfExperts)]
-    for layer in sparse:  # its shapes depend on the routing
+    # Experts' shapes depend on the routing, and Dynamo cannot trace every plain module: no RNN, for one.
+    eager = [layer for layer in block.modules() if isinstance(layer, MixtureOfExperts | PlainLayer)]
+    for layer in eager:
         layer.forward = torch.compiler.disable(layer.forward)  # type: ignore[method-assign]
     plain = block.forward
     weights = list(block.parameters())
@@ -47,7 +49,7 @@ def _compile(block: nn.Module) -> None:
         return with_own_extras(plain, x, inputs)
 
     compiled: Callable[[Tensor, Inputs], Outputs]
-    if sparse:  # torch 2.11 garbles a named tuple that it has made itself and must carry over a graph break
+    if eager:  # torch 2.11 garbles a named tuple that it has made itself and must carry over a graph break
         compiled = functools.partial(with_own_extras, torch.compile(plain, dynamic=False))
     else:
         compiled = torch.compile(pure, fullgraph=True, dynamic=False)

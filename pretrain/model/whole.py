@@ -1,6 +1,6 @@
 """The whole model as an ordinary `nn.Module`, on one device and with no engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from pretrain.config import Config
 from pretrain.config.model import ModelConfig
 from pretrain.model.cache import Span
 from pretrain.model.inputs import Extras, Inputs
+from pretrain.model.own_parameters import move_constants
 from pretrain.model.parts import Parts
 from pretrain.model.units import build_unit
 from pretrain.parallel.axes import Axes
@@ -33,7 +34,8 @@ class LanguageModel(nn.Module):
         weights = {}
         for name, spec in specs.items():
             own_dtype = torch.promote_types(dtype, torch.float32) if spec.full_precision else dtype
-            weights[name] = nn.Parameter(torch.empty(spec.shape, dtype=own_dtype), spec.kind != "balance")
+            is_trained = spec.kind != "balance" and not spec.frozen
+            weights[name] = nn.Parameter(torch.empty(spec.shape, dtype=own_dtype), is_trained)
             *path, leaf = state_name(name).split(".")
             holder: nn.Module = self
             for step in path:
@@ -44,6 +46,14 @@ class LanguageModel(nn.Module):
         self._units = [
             build_unit(parts, spec) for spec in unit_specs(config.model)
         ]  # a list: not registered again
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "LanguageModel":
+        """`.to()` and `.cuda()` come here. They must also reach the buffers of a plugin's modules."""
+        super()._apply(fn, recurse)
+        table = next(self.parameters())
+        for unit in self._units:
+            move_constants(unit, table.device, table.dtype)
+        return self
 
     def forward(self, ids: Tensor) -> Tensor:
         *layers, head = self._units

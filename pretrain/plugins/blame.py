@@ -1,12 +1,15 @@
 """Tells an exception in a plugin as the user's mistake, with its file and line."""
 
+import inspect
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from pretrain.errors import UserError
 
 _LOST_PEER = ("connection closed by peer", "connection reset", "broken pipe", "remote process exited")
+_LIBRARIES = ("pretrain", "torch")
 _MACHINE_ERRORS = ("AcceleratorError", "DistBackendError", "DistNetworkError")  # torch's
 
 
@@ -16,6 +19,32 @@ class PluginError(UserError):
 
 def is_lost_peer(error: BaseException) -> bool:
     return any(sign in str(error).lower() for sign in _LOST_PEER)
+
+
+def place_of(code: Any, method: str) -> str:
+    """The file and line of a method of a plugin's class."""
+    name = getattr(code, "__name__", "")
+    function = getattr(inspect.unwrap(getattr(code, method, code)), "__code__", None)
+    if function is None:
+        return f"{code!r:.200}"
+    return f"{function.co_filename}, line {function.co_firstlineno}, in {name}.{method}"
+
+
+def mistake_in(code: Any, method: str, cause: str) -> UserError:
+    """A mistake in a plugin's class that raises nothing there."""
+    return PluginError(f"The plugin {place_of(code, method)}: {cause}")
+
+
+def mistake_at_call(cause: str) -> PluginError:
+    """For our code that a plugin calls. It is told with the innermost line outside pretrain and torch."""
+    frame = inspect.currentframe()
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    assert frame
+    code = frame.f_code
+    return PluginError(
+        f"The plugin {code.co_filename}, line {frame.f_lineno}, in {code.co_qualname}: {cause}"
+    )
 
 
 def blame(error: BaseException, roots: Iterable[Path]) -> PluginError | None:

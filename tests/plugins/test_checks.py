@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -57,7 +58,17 @@ def count_calls(layer, y, inputs):
 
 
 MISTAKES = {
-    "a module": (None, holding("extra", lambda: nn.Linear(DIM, DIM)), "parameter mlp.extra.weight"),
+    "a hook": (lambda layer, y, inputs: pretrain.add_loss(y) or y, None, "only in a plain nn.Module"),
+    "a size from the run": (
+        None,
+        lambda layer, parts: setattr(layer, "table", nn.Parameter(torch.ones(parts.config.data.seq_len))),
+        "table depends on the layout, or on a key outside",
+    ),
+    "frozen in some runs": (
+        None,
+        lambda layer, parts: layer.requires_grad_(parts.config.data.seq_len != 13),
+        "model.freeze",
+    ),
     "a hidden parameter": (
         lambda layer, y, inputs: y + layer.hidden[0],
         holding("hidden", lambda: [nn.Parameter(torch.zeros(DIM))]),
@@ -65,11 +76,14 @@ MISTAKES = {
     ),
     "a random table": (
         lambda layer, y, inputs: y * layer.table,
-        holding("table", lambda: torch.randn(DIM)),
-        "random values",
+        holding("table", lambda: torch.from_numpy(np.random.default_rng().normal(size=DIM))),
+        "two builds from one seed differ",
     ),
-    "frozen": (None, lambda layer, parts: layer.requires_grad_(False), "requires_grad"),
-    "its own start": (None, lambda layer, parts: parts["down"].data.zero_(), "writes to its weights"),
+    "its own start": (
+        None,
+        lambda layer, parts: parts["down"].data.zero_(),
+        "writes to its described weights",
+    ),
     "a buffer": (count_calls, lambda layer, parts: layer.register_buffer("calls", torch.zeros(())), "calls"),
     "dropout": (lambda layer, y, inputs: nn.functional.dropout(y), None, "model.dropout"),
     "the next token": (lambda layer, y, inputs: torch.cat([y[:, 1:], y[:, -1:]], 1), None, "later tokens"),
@@ -81,8 +95,9 @@ MISTAKES = {
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_layer_that_cannot_be_right_is_refused(name):
     forward, build, cause = MISTAKES[name]
-    with pytest.raises(UserError, match=f"model.feed_forward=mine.*{cause}"):
+    with pytest.raises(UserError, match=cause) as refusal:
         Engine(with_feed_forward(forward, build), World(0, 1, CPU))
+    assert f"{__file__}, line " in str(refusal.value)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
