@@ -73,8 +73,6 @@ def _as_json(comparisons: "list[Comparison]") -> dict[str, object]:
 
 
 def _as_text(config: Config, size: int, comparisons: "list[Comparison]") -> str:
-    from pretrain.verify.compare import TOLERANCES
-
     model = config.model
     train = config.train
     seq_len = config.data.seq_len
@@ -87,7 +85,7 @@ def _as_text(config: Config, size: int, comparisons: "list[Comparison]") -> str:
     ]
     for comparison in comparisons:
         for kind, (difference, step, what) in comparison.largest.items():
-            limit = TOLERANCES[comparison.precision][kind]
+            limit = comparison.limit(kind)
             lines.append(
                 f"  {comparison.name} {kind:<9}{difference:8.1e}  (limit {limit:.1e}; {what}, step {step})"
             )

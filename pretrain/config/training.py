@@ -106,6 +106,12 @@ class ParallelConfig(Section):
     GPUs divided by `tp`. Default: all."""
     overlap: bool = True
     """Reduce gradients during backward, and gather weights during forward."""
+    offload: Literal["none", "optimizer"] = "none"
+    """`optimizer` keeps the master weights and the optimizer's state [in host memory](gpu.md#offloading). It
+    changes no bit."""
+    reduce_dtype: Literal["fp32", "bf16"] = "fp32"
+    """With `bf16`, gradients [travel in bf16](parallelism.md#slow-links), and are summed in fp32. It is for
+    slow links between nodes."""
     compress_gathers: bool = False
     """Gather bf16 weights in a lossless code of 72% of their size. It is for slow links between nodes."""
     place_experts: Annotated[bool, Role.ONLY_TRAINING_READS] = False

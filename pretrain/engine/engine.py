@@ -22,6 +22,7 @@ from pretrain.data.batch import Batch
 from pretrain.engine.bucket import Bucket
 from pretrain.engine.coded_gathers import CodedGathers
 from pretrain.engine.fp8 import Fp8Linears, check_device
+from pretrain.engine.fp8_gathers import Fp8Gathers
 from pretrain.engine.graphs import FORWARD_BACKWARD, Capturable, Graphs, ReplayCheck
 from pretrain.engine.metrics import StepMetrics, StepResult
 from pretrain.engine.micro_batches import DeviceBatch, MicroBatch, Splitter
@@ -96,6 +97,7 @@ class Engine:
         parts = Parts(config, self._axes, weights, boxes, plan.specs, joined if in_place else {}, fp8.linear)
         units = unit_specs(config.model)
         self.units = {unit: build_unit(parts, units[unit]) for unit in plan.units_of(self.place.pp)}
+        self._fp8_gathers = Fp8Gathers(self._buckets, self.units.values(), fp8)
         self.placement = Placement(plan, self.units.values(), world.device)
 
         pipeline = world.group("pp", plan.mesh.along("pp"))
@@ -117,6 +119,7 @@ class Engine:
         return "fp8" if self.precision == "fp8" else str(self.dtype).removeprefix("torch.")
 
     def initialize(self, wanted: Callable[[TensorSpec], bool] = lambda spec: True) -> None:
+        self.wait_for_offloaded_state()
         seed = self.config.train.seed
         model = self.config.model
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
@@ -129,11 +132,17 @@ class Engine:
 
     def pieces(self) -> list[Piece]:
         """The master weights. After writing to them, call `copy_master_to_params`."""
+        self.wait_for_offloaded_state()
         return self.placement.by_expert(
             piece
             for shard in self._all_shards
             for piece in shard.pieces(state_name(shard.spec.name), shard.master)
         )
+
+    def wait_for_offloaded_state(self) -> None:
+        """Before the host touches it: the last update may still be writing it back."""
+        if self.config.parallel.offload != "none" and self.world.device.type == "cuda":
+            torch.cuda.current_stream(self.world.device).synchronize()
 
     def copy_master_to_params(self) -> None:
         for bucket in self._buckets:
@@ -197,7 +206,8 @@ class Engine:
 
     def _passes(self, batch: DeviceBatch) -> None:
         self.metrics.clear()
-        self._runner.run(self._splitter.split(batch), True, self.metrics.add)
+        with self._fp8_gathers.in_use():
+            self._runner.run(self._splitter.split(batch), True, self.metrics.add)
         with self.timer.phase("optimizer"):
             for hook, shard in itertools.product(self._gradient_hooks, self.shards):
                 hook(shard)

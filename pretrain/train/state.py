@@ -191,7 +191,7 @@ class Run:
 
     def _check_weights(self) -> None:
         """Finite gradients can still overflow the weights, and saving them would push out a valid state."""
-        sums = [piece.data.sum() for piece in self.engine.pieces() if piece.primary]
+        sums = [piece.data.sum().to(self.world.device) for piece in self.engine.pieces() if piece.primary]
         if sums and not torch.stack(sums).isfinite().all():
             raise Diverged(f"The weights are not finite after step {self.progress.step}.")
 

@@ -30,6 +30,7 @@ TOLERANCES = {
     "fp8": {"loss": 5e-3, "gradient": 0.3, "update": 0.15},
     "bf16": {"loss": 5e-3, "gradient": 0.15, "update": 0.15},
 }
+ROUNDED_GRADIENT = 2e-2  # bf16 rounds each rank's term by up to 2⁻⁸, and the terms may cancel
 
 
 class Difference(NamedTuple):
@@ -45,6 +46,7 @@ class Difference(NamedTuple):
 @dataclass
 class Comparison:
     precision: str
+    rounds_gradients: bool = False  # `parallel.reduce_dtype=bf16`
     largest: dict[str, Difference] = field(default_factory=dict)  # of loss, gradient and update
     first_failed: dict[str, Difference] = field(default_factory=dict)  # of the loss, and of any tensor
     race: str | None = None  # what the strict communicator has found
@@ -55,11 +57,15 @@ class Comparison:
     def name(self) -> str:
         return f"{self.precision} replayed" if self.replayed else self.precision
 
+    def limit(self, kind: str) -> float:
+        limit = TOLERANCES[self.precision][kind]
+        return max(limit, ROUNDED_GRADIENT) if kind == "gradient" and self.rounds_gradients else limit
+
     def add(self, kind: str, difference: Difference) -> None:
         if kind not in self.largest or difference.size > self.largest[kind].size:
             self.largest[kind] = difference
         # A wrong tensor explains all that follows it. A wrong loss names no tensor, so one is still wanted.
-        if difference.size > TOLERANCES[self.precision][kind] and "tensor" not in self.first_failed:
+        if difference.size > self.limit(kind) and "tensor" not in self.first_failed:
             self.first_failed.setdefault("loss" if kind == "loss" else "tensor", difference)
 
     @property
@@ -83,6 +89,7 @@ class _Trainee:
         return random_batch(self.config, step, self.engine.rows(global_batch(self.config, step)))
 
     def pieces(self, of: str) -> list[Piece]:
+        self.engine.wait_for_offloaded_state()
         shards = self.engine.shards
         pieces = (piece for shard in shards for piece in shard.pieces(shard.spec.name, getattr(shard, of)))
         return self.engine.placement.by_expert(pieces)
@@ -97,12 +104,14 @@ class _Trainee:
 
 def all_passes(config: Config, world: World) -> list[Comparison]:
     """The proof in fp64, then the run's own precision and kernels, then its CUDA graphs, until one fails."""
-    comparisons = [verify(config.replace({"train.precision": "fp64"}), world)]
+    comparisons = [
+        verify(config.replace({"train.precision": "fp64", "parallel.reduce_dtype": "fp32"}), world)
+    ]
     if comparisons[-1].failure:
         return comparisons
 
     comparable = config
-    if config.train.precision != "fp64":
+    if config.train.precision != "fp64" or config.parallel.reduce_dtype == "bf16":
         comparable = without_hard_choices(config)
         comparisons.append(verify(comparable, world))
         if comparisons[-1].failure:
@@ -147,7 +156,8 @@ def _compare(ours: _Trainee, after_step: Callable[[], None] = lambda: None) -> C
     """
     config = ours.config
     world = ours.engine.world
-    comparison = Comparison(ours.engine.precision)
+    comparison = Comparison(ours.engine.precision, config.parallel.reduce_dtype == "bf16")
+    is_exact = comparison.precision == "fp64" and not comparison.rounds_gradients
     plain = {"parallel": ParallelConfig().model_dump(), "train.recompute": "none", "train.compile": False}
     plain |= {"train.micro_batch": min(global_batch(config, 1), 64), "train.precision": comparison.precision}
     plain["train.graph"] = False
@@ -162,7 +172,7 @@ def _compare(ours: _Trainee, after_step: Callable[[], None] = lambda: None) -> C
         norm_error = _relative(result.grad_norm - truth.grad_norm, truth.grad_norm)
         comparison.add("gradient", Difference(norm_error, step, "the gradient norm"))
 
-        if comparison.precision != "fp64":
+        if not is_exact:
             _take_over(ours.pieces("gradient"), theirs.pieces("gradient"))
             result = truth
         updates = ours.update(step, result.grad_norm), theirs.update(step, truth.grad_norm)
@@ -172,7 +182,7 @@ def _compare(ours: _Trainee, after_step: Callable[[], None] = lambda: None) -> C
         comparison.add(
             "loss", Difference(_relative(loss - true_loss, true_loss), step, "the validation loss")
         )
-        if comparison.precision != "fp64":
+        if not is_exact:
             _take_over(ours.pieces("master"), theirs.pieces("master"))
             ours.engine.copy_master_to_params()
         after_step()
@@ -213,7 +223,7 @@ def _differences(engine: Engine, pieces: list[Piece], truth: list[Piece]) -> dic
     floor = math.hypot(*norms.values()) * 1e-3
     errors = dict.fromkeys(engine.plan.specs, 0.0)
     for piece in pieces:
-        error = (piece.data.double() - _part_of(wholes, piece)).norm().item()
+        error = (piece.data.to(engine.world.device, torch.float64) - _part_of(wholes, piece)).norm().item()
         errors[piece.name] = max(errors[piece.name], _relative(error, max(norms[piece.name], floor)))
     worst = torch.tensor(list(errors.values()), dtype=torch.float64)
     engine.world.host.all_reduce(worst, "max").wait()

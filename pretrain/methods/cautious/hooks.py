@@ -6,7 +6,7 @@ from pretrain.optim.rules.muon import muon_scale
 
 class CautiousDecayHooks(OptimizerHooks):
     def edit_updates(self) -> None:
-        for state in self.states:
+        for state in self.reading_weights():
             weight = state.shard.master
             update = state.shard.gradient
             rate = state.weight_decay / muon_scale(state.shard.spec, self.config)

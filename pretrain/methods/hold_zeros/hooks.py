@@ -12,7 +12,7 @@ NEARLY_ZERO = 2.0**-100
 def mask_gradient(shard: Shard) -> None:
     """A pruned weight has no gradient, and adds nothing to the norm."""
     if shard.spec.kind == "matrix":
-        shard.gradient.masked_fill_(shard.master == 0, 0)
+        shard.gradient.masked_fill_(shard.weights == 0, 0)
 
 
 class HoldZerosHooks(OptimizerHooks):
@@ -22,7 +22,7 @@ class HoldZerosHooks(OptimizerHooks):
         return spec.kind == "matrix"
 
     def edit_gradients(self, clip: Tensor) -> None:
-        self._pruned = [state.shard.master == 0 for state in self.states]
+        self._pruned = [state.shard.weights == 0 for state in self.states]
 
     def edit_updates(self) -> None:
         for state, pruned in zip(self.states, self._pruned, strict=True):
@@ -30,7 +30,6 @@ class HoldZerosHooks(OptimizerHooks):
 
     def edit_weights(self) -> None:
         """A rule may move a weight that has no gradient. And one that lands on 0 must not count as pruned."""
-        for state in reversed(self.states):
+        for state in self.editing_weights():
             weight = state.shard.master
-            weight.masked_fill_(weight == 0, NEARLY_ZERO).masked_fill_(self._pruned.pop(), 0)
-        self.publish_weights()
+            weight.masked_fill_(weight == 0, NEARLY_ZERO).masked_fill_(self._pruned.pop(0), 0)

@@ -18,4 +18,3 @@ class HyperballHooks(OptimizerHooks):
     def edit_weights(self) -> None:
         norms = self.matrix_norms(self.row_squares(weights))
         self.scale_rows(weights, {name: radius / (norms[name] + EPS) for name, radius in self._radii.items()})
-        self.publish_weights()

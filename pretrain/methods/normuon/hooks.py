@@ -11,7 +11,7 @@ class NorMuonHooks(OptimizerHooks):
 
     def edit_updates(self) -> None:
         squares = self.row_squares(gradients)
-        for state in self.states:
+        for state in self.editing_slots("row_variance"):
             variance = state.slots["row_variance"]
             for data, rows in by_rows(state, variance, squares):
                 data.lerp_(rows / state.shard.spec.shape[-1], 1 - BETA)

@@ -29,4 +29,3 @@ class QkClipHooks(OptimizerHooks):
             by_row = ((limit / largest.clamp(min=limit)) ** power).repeat_interleave(model.head_size)
             factors[spec.name] = by_row.unsqueeze(1) if len(spec.shape) > 1 else by_row
         self.scale_rows(weights, factors)
-        self.publish_weights()

@@ -66,6 +66,7 @@ def test_the_start_up_check_passes_a_sound_kernel(run, name):
         ("combine_forward", 5, 2051),
         ("combine_backward", 5, 2051),
         ("embedding_backward_", 150, 515),
+        ("transpose_bytes", 131, 261),
     ],
 )
 def test_sizes_beyond_one_tile(run, name, rows, width):

@@ -92,6 +92,22 @@ EXPORT cudaError_t cudaFreeHost(void* pointer) {
   return cudaSuccess;
 }
 
+// Pins memory that the caller has mapped.
+EXPORT cudaError_t cudaHostRegister(void* pointer, size_t bytes, unsigned) {
+  Lock lock;
+  if (cudaError_t error = refuse_while_capturing("cudaHostRegister")) return error;
+  if (contains(gpu().pinned, pointer)) return fail(cudaErrorHostMemoryAlreadyRegistered);
+  tally("pinned bytes", bytes);
+  gpu().pinned[static_cast<char*>(pointer)] = bytes;
+  return cudaSuccess;
+}
+
+EXPORT cudaError_t cudaHostUnregister(void* pointer) {
+  Lock lock;
+  if (cudaError_t error = refuse_while_capturing("cudaHostUnregister")) return error;
+  return gpu().pinned.erase(static_cast<char*>(pointer)) ? cudaSuccess : fail(cudaErrorHostMemoryNotRegistered);
+}
+
 // Where a pointer lies
 
 EXPORT cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
