@@ -77,6 +77,12 @@ def _resharded_copies(path: Path, world_size: int) -> list[Path]:
         return []
 
 
+def _readable_into(data: torch.Tensor) -> torch.Tensor:
+    """The tensor itself if numpy can write to it, which has no bf16."""
+    dtype = torch.promote_types(data.dtype, torch.float32)
+    return data if data.is_cpu and data.dtype == dtype else torch.empty_like(data, dtype=dtype, device="cpu")
+
+
 def fill_pieces(reader: Reader, pieces: Sequence[Piece]) -> None:
     by_name = defaultdict(list)
     for piece in (piece for piece in pieces if piece.box.size):
@@ -90,7 +96,7 @@ def fill_pieces(reader: Reader, pieces: Sequence[Piece]) -> None:
 
     def fill(local: list[Piece]) -> None:
         live = [piece.data.detach() for piece in local]
-        hosts = [data if data.is_cpu else torch.empty_like(data, device="cpu") for data in live]
+        hosts = list(map(_readable_into, live))
         reader.fill(
             local[0].name, [(piece.box, host.numpy()) for piece, host in zip(local, hosts, strict=True)]
         )

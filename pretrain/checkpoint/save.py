@@ -62,6 +62,13 @@ def _host_windows(sizes: list[int], like: torch.Tensor) -> list[list[torch.Tenso
     return windows
 
 
+def _typical(pieces: Sequence[Piece]) -> torch.Tensor:
+    """A piece that lies where most of the state does. A copy of offloaded state need not be pinned."""
+    on_gpu = [piece.data for piece in pieces if piece.data.is_cuda]
+    on_host = [piece.data for piece in pieces if not piece.data.is_cuda]
+    return max(on_gpu, on_host, key=lambda tensors: sum(tensor.numel() for tensor in tensors))[0]
+
+
 class Saver:
     """All ranks make the same calls. The host keeps one copy of this rank's state between saves."""
 
@@ -124,7 +131,7 @@ class Saver:
         sizes = [piece.box.size for piece in pieces if piece.primary and piece.box.size]
         if sizes != [sum(map(len, windows)) for windows in self._snapshot]:
             self._snapshot = []  # first, or torch would keep both sets of pinned blocks for good
-            self._snapshot = _host_windows(sizes, pieces[0].data) if sizes else []
+            self._snapshot = _host_windows(sizes, _typical(pieces)) if sizes else []
 
     def _take_snapshot(self, pieces: Sequence[Piece]) -> list[TensorEntry]:
         self.reserve(pieces)

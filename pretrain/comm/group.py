@@ -32,6 +32,10 @@ class Pending:
     def __init__(self, finish: Finish | None = None) -> None:
         self._finish = finish
 
+    @property
+    def in_flight(self) -> bool:
+        return self._finish is not None
+
     def wait(self) -> None:
         finish = self._finish
         self._finish = None

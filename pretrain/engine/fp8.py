@@ -24,8 +24,11 @@ class Fp8Linears:
         """For the matmul with these matrices, unless one of them stays in bf16."""
         if not all(name in self._specs for name in names):
             return None
-        counts = self._metrics.total("underflow", self._specs[names[0]].units[0] - 1)
-        return Fp8Linear(self._bucket_of[names[0]].casts, names, counts.view(len(ROLES), 2))
+        return Fp8Linear(self._bucket_of[names[0]].casts, names, self.counts(names))
+
+    def counts(self, names: tuple[str, ...]) -> torch.Tensor:
+        """[roles, 2]: where that matmul's casts count the values that underflow, and all values."""
+        return self._metrics.total("underflow", self._specs[names[0]].units[0] - 1).view(len(ROLES), 2)
 
 
 def check_device(device: torch.device) -> None:

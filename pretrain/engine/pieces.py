@@ -21,9 +21,14 @@ class Shard(NamedTuple):
     spec: TensorSpec
     boxes: list[Box]
     primary: bool
-    master: Tensor
+    master: Tensor  # with `parallel.offload`, in host memory if there is a `bf16_copy`
     gradient: Tensor  # empty if the weight is frozen
     bf16_copy: Tensor | None  # the master in the compute dtype, where that differs
+
+    @property
+    def weights(self) -> Tensor:
+        """What the layers compute with. It is always on the device."""
+        return self.master if self.bf16_copy is None else self.bf16_copy
 
     def pieces(self, name: str, flat: Tensor) -> list[Piece]:
         """Any tensor that is laid out like this shard, as boxes."""

@@ -48,7 +48,7 @@ class BucketScheduler:
             for bucket in needed + upcoming:
                 bucket.start_gather()
         for bucket in needed:
-            bucket.wait_for_weights()
+            bucket.wait_for_weights(for_backward=self._passes[index].makes_gradients)
             if self._passes[index].makes_gradients and not bucket.frozen and bucket not in self._summing:
                 bucket.open_gradients()
                 self._summing.append(bucket)
@@ -57,7 +57,7 @@ class BucketScheduler:
 
         for bucket in self._reducing:  # these have had a unit's time; waiting bounds their memory
             bucket.advance_reduce()
-        self._reducing = []
+        self._reducing = [bucket for bucket in self._reducing if bucket.holds_bf16_buffers]
         for bucket in needed:
             last = index == self._last_pass[bucket]
             if last or (bucket in self._short_lived and bucket not in upcoming):

@@ -7,14 +7,20 @@ from torch import Tensor
 
 from pretrain.arch.specs import TensorSpec, matrix_shape
 from pretrain.engine.engine import Engine
+from pretrain.optim.offload import Offload
 from pretrain.optim.rules.base import ShardState
 from pretrain.sharding.boxes import Box
 
 
 class OptimizerHooks:
-    """Every rank calls each hook, also one that holds none of the tensors."""
+    """Every rank calls each hook, also one that holds none of the tensors.
 
-    def __init__(self, engine: Engine, states: list[ShardState]) -> None:
+    Master weights and slots may be offloaded. Reach them through `reading_weights`, `editing_weights` and
+    `editing_slots`, and not through `states`.
+    """
+
+    def __init__(self, engine: Engine, states: list[ShardState], offload: Offload) -> None:
+        self._offload = offload
         self.engine = engine
         self.config = engine.config
         self.specs = [spec for spec in engine.plan.specs.values() if self.concerns(spec) and not spec.frozen]
@@ -30,13 +36,20 @@ class OptimizerHooks:
         """Muon's orthogonalised updates lie in the gradients' place, not yet scaled."""
 
     def edit_weights(self) -> None:
-        """After the update. Call `publish_weights` after changing them."""
+        """After the update."""
 
-    def publish_weights(self) -> None:
-        """Round the changed master weights to the compute dtype."""
-        for state in self.states:
+    def reading_weights(self) -> Iterator[ShardState]:
+        return self._offload.states(self.states, master=True, write_back=False)
+
+    def editing_weights(self) -> Iterator[ShardState]:
+        """Each master weight is rounded to the compute dtype afterwards."""
+        for state in self._offload.states(self.states, master=True):
+            yield state
             if state.shard.bf16_copy is not None:
                 state.shard.bf16_copy.copy_(state.shard.master)
+
+    def editing_slots(self, *slots: str) -> Iterator[ShardState]:
+        return self._offload.states(self.states, slots_of=lambda state: slots)
 
     def row_squares(self, flat_of: Callable[[ShardState], Tensor]) -> dict[str, Tensor]:
         """Each row's sum of squares, as [..., rows, 1], whole on every rank."""
@@ -48,7 +61,7 @@ class OptimizerHooks:
         sums = {
             spec.name: part.view(box.shape) for spec, box, part in zip(self.specs, shapes, parts, strict=True)
         }
-        for state in self.states:
+        for state in self.reading_weights() if flat_of is weights else self.states:
             if state.shard.primary:
                 for data, rows in by_rows(state, flat_of(state), sums):
                     rows += data.square().sum(-1, keepdim=True)
@@ -64,7 +77,7 @@ class OptimizerHooks:
         return norms
 
     def scale_rows(self, flat_of: Callable[[ShardState], Tensor], factors: dict[str, Tensor]) -> None:
-        for state in self.states:
+        for state in self.editing_weights() if flat_of is weights else self.states:
             for data, rows in by_rows(state, flat_of(state), factors):
                 data *= rows
 

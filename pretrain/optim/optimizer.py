@@ -1,6 +1,7 @@
 """The config's rule for the hidden matrices and AdamW for the rest, on this rank's shards."""
 
 import functools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from pretrain.engine.graphs import Capturable, ReplayCheck
 from pretrain.engine.pieces import Piece
 from pretrain.kernels.ops.updates import rates
 from pretrain.optim.hooks import OptimizerHooks
+from pretrain.optim.offload import Offload
 from pretrain.optim.owners import Owners
 from pretrain.optim.peak import momentum_at
 from pretrain.optim.rms import RmsMeter
@@ -27,15 +29,18 @@ class Optimizer:
         self._engine = engine
         config = engine.config
         name = engine.config.optim.name
-        states = [ShardState.of(shard, config) for shard in engine.shards]
+        self._offload = offload = Offload(engine)
+        states = [ShardState.of(shard, config, offload.zeros) for shard in engine.shards]
         self._rules = {
             rule: build_rule(rule, config, engine.dtype) for rule in {name, *(state.rule for state in states)}
         }
         check_plugin_rule(config, engine.world.device, engine.dtype, engine.world.size)
-        self._owners = Owners(engine, self._rules[name]) if RULES[name].whole_matrices else None
+        self._owners = Owners(engine, self._rules[name], offload) if RULES[name].whole_matrices else None
         methods = methods_in(config)
         self._hooks: list[OptimizerHooks] = [
-            resolve(method.optimizer_hooks)(engine, states) for method in methods if method.optimizer_hooks
+            resolve(method.optimizer_hooks)(engine, states, offload)
+            for method in methods
+            if method.optimizer_hooks
         ]
         if any(method.replaces_weight_decay for method in methods):
             states = [state._replace(weight_decay=0.0) if state.rule == "muon" else state for state in states]
@@ -45,6 +50,7 @@ class Optimizer:
             self._validate_graph()
 
     def pieces(self) -> list[Piece]:
+        self._engine.wait_for_offloaded_state()
         sharded = [
             piece
             for state in self._states
@@ -84,17 +90,23 @@ class Optimizer:
             meter.before_step()
             for hooks in self._hooks:
                 hooks.edit_gradients(rates.clip)
-            for state in self._states:
+            for state in self._offload.states(self._states, slots_of=self._slots_in_prepare):
                 self._rules[state.rule].prepare(state, rates)
             if self._owners:
                 self._owners.run(rates)
             for hooks in self._hooks:
                 hooks.edit_updates()
-            for state in self._states:
+            for state in self._offload.states(self._states, master=True, slots_of=self._slots_in_step):
                 with meter.updating(state.shard):
                     self._rules[state.rule].step(state, rates)
             for hooks in self._hooks:
                 hooks.edit_weights()
+
+    def _slots_in_prepare(self, state: ShardState) -> tuple[str, ...]:
+        return self._rules[state.rule].slots_in_prepare(state)
+
+    def _slots_in_step(self, state: ShardState) -> tuple[str, ...]:
+        return self._rules[state.rule].slots_in_step(state)
 
     @torch.no_grad()
     def _validate_graph(self) -> None:
@@ -104,33 +116,48 @@ class Optimizer:
         check needs no copy of it, neither on the device nor on the host.
         """
         engine = self._engine
-        inputs = [flat for shard in engine.shards for flat in (shard.master, shard.gradient)]
-        slots = [piece.data.view(-1) for piece in self.pieces()]
+        offload = self._offload
+        slots = [[piece.data.view(-1)] for piece in self.pieces()]
         generator = torch.Generator(engine.world.device)
+
+        # Offloaded state is made and read on the device too, which is far quicker at it than the host.
+        def inputs(write_back: bool) -> Iterator[Tensor]:
+            for state in offload.states(self._states, master=True, write_back=write_back):
+                yield state.shard.master
+                yield state.shard.gradient
+
+        def zero_slots() -> None:
+            for (flat,) in offload.stream(slots):
+                flat.zero_()
 
         def prepare() -> None:
             generator.manual_seed(0)
-            for flat in inputs:
+            for flat in inputs(write_back=True):
                 flat.normal_(std=0.02, generator=generator)
-            for flat in slots:
-                flat.zero_()
+            zero_slots()
+            engine.copy_master_to_params()
 
         def digest() -> Tensor:
-            squares = [kernels.sum_of_squares(flat) for flat in inputs + slots]
+            squares = [kernels.sum_of_squares(flat) for flat in inputs(write_back=False)]
+            squares += [kernels.sum_of_squares(flat) for (flat,) in offload.stream(slots, write_back=False)]
             return torch.stack(squares) if squares else torch.zeros(1)  # a rank may hold no shard
 
         with engine.kernels.in_use():
-            backups = [
-                (flat, flat.to("cpu", copy=True)) for flat in inputs if kernels.sum_of_squares(flat).item()
-            ]
+            backups = {
+                index: flat.to("cpu", copy=True)
+                for index, flat in enumerate(inputs(write_back=False))
+                if kernels.sum_of_squares(flat).item()
+            }
             engine.graphs.dry_run(
                 self._capturable(RmsMeter(engine, enabled=False)),
                 self._rates(clip=0.5, lr=0.01, count=1, momentum=0.9),
                 ReplayCheck(prepare, digest),
             )
 
-        for flat in inputs + slots:
-            flat.zero_()
-        for flat, backup in backups:
-            flat.copy_(backup)
+        zero_slots()
+        for index, flat in enumerate(inputs(write_back=True)):
+            if index in backups:
+                flat.copy_(backups[index])
+            else:
+                flat.zero_()
         engine.copy_master_to_params()

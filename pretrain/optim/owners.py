@@ -4,6 +4,8 @@ It works in place on the gradient shards, so the matrices need no memory between
 primary gets the result from the owners, and it broadcasts it to the other replicas.
 """
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -12,14 +14,17 @@ from pretrain.comm.group import Group, Pending
 from pretrain.comm.transfer import Holdings, Transfer
 from pretrain.engine.engine import Engine
 from pretrain.engine.pieces import Piece
+from pretrain.optim.offload import Offload
 from pretrain.optim.rules.base import Rates, UpdateRule
 from pretrain.sharding.owners import ROUND_ELEMENTS, Matrix, Ownership, slot_boxes
 
 
 class Owners:
-    def __init__(self, engine: Engine, rule: UpdateRule) -> None:
+    def __init__(self, engine: Engine, rule: UpdateRule, offload: Offload) -> None:
         world = engine.world
         self._rule = rule
+        self._offload = offload
+        self._plan = engine.plan
         self._dtype = engine.dtype if rule.gather_in_compute_dtype else engine.state_dtype
         self._device = world.device
         self._held = Holdings()
@@ -50,11 +55,11 @@ class Owners:
                 self._replicated += [(group, plan.primary(bucket), part) for part in parts]
         self.pieces: list[Piece] = []  # the slots that lie here
         self._slots: dict[Matrix, dict[str, Tensor]] = {matrix: {} for matrix in numbers}
-        for matrix, slots in self._slots.items():
-            for slot, box in slot_boxes(engine.plan, matrix).items():
-                data = torch.zeros(box.shape, dtype=engine.state_dtype, device=world.device)
-                self.pieces.append(Piece(state_name(matrix.name, slot), box, data, True))
-                slots[slot] = data[0] if len(matrix.box.shape) == 3 else data
+        boxes = [(matrix, slot, box) for matrix in numbers for slot, box in slot_boxes(plan, matrix).items()]
+        tensors = offload.zeros([box.shape for _, _, box in boxes])
+        for (matrix, slot, box), data in zip(boxes, tensors, strict=True):
+            self.pieces.append(Piece(state_name(matrix.name, slot), box, data, True))
+            self._slots[matrix][slot] = data[0] if len(matrix.box.shape) == 3 else data
 
     def run(self, rates: Rates) -> None:
         """While one round is transformed, the next arrives and the one before leaves."""
@@ -87,8 +92,17 @@ class Owners:
         return Pending(finish)
 
     def _transform(self, matrices: dict[Matrix, Tensor], rates: Rates) -> None:
-        flat = [data.view(data.shape[-2:]) for data in matrices.values()]
-        self._rule.transform(flat, [self._slots[matrix] for matrix in matrices], rates)
+        """All in one call. Those that have slots go by bucket, as offloaded state must, offloaded or not."""
+        batches = [list(matrices)]
+        if self.pieces:
+            by_bucket = itertools.groupby(matrices, lambda matrix: self._plan.bucket_of(matrix.name))
+            batches = [list(batch) for _, batch in by_bucket]
+        groups = [[data for matrix in batch for data in self._slots[matrix].values()] for batch in batches]
+        for copies, batch in zip(self._offload.stream(groups), batches, strict=True):
+            on_device = iter(copies)
+            slots = [{slot: next(on_device) for slot in self._slots[matrix]} for matrix in batch]
+            flat = [matrices[matrix].view(matrix.box.shape[-2:]) for matrix in batch]
+            self._rule.transform(flat, slots, rates)
 
     def _gather(self, index: int) -> tuple[Holdings, Pending]:
         gathered = Holdings()

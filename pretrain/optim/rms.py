@@ -27,7 +27,6 @@ class RmsMeter:
     def before_step(self) -> None:
         for shard in self._engine.shards:
             if self._enabled and shard.primary:
-                self._of[shard.spec.name][0] = kernels.sum_of_squares(shard.master)
                 self._of[shard.spec.name][1] = kernels.sum_of_squares(shard.gradient)
 
     @contextmanager
@@ -35,6 +34,7 @@ class RmsMeter:
         before = shard.master.clone() if self._enabled and shard.primary else None
         yield
         if before is not None:
+            self._of[shard.spec.name][0] = kernels.sum_of_squares(before)
             self._of[shard.spec.name][2] = kernels.sum_of_squares(before.sub_(shard.master))
 
     def read(self) -> dict[str, float]:

@@ -14,6 +14,7 @@ from pretrain.arch.specs import SPLIT_BY, TensorSpec
 from pretrain.config import Config
 from pretrain.sharding.boxes import Box, share
 from pretrain.sharding.cuts import Cuts, cut_evenly, cut_for_owners
+from pretrain.sharding.fp8_gathers import gathered_in_fp8
 from pretrain.sharding.mesh import Mesh, Place
 from pretrain.sharding.pipeline import balance_stages, schedule_of, stage_count, stage_rank
 
@@ -35,6 +36,7 @@ class BucketPlan:
     split: Split
     full_precision: bool
     frozen: bool
+    in_fp8: bool  # whether training gathers it so, where it has several shards
 
 
 class ShardIndex(NamedTuple):
@@ -79,9 +81,12 @@ class Plan:
         self._pp_rank = {unit: self.stage_ranks[s] for s, units in enumerate(self.stages) for unit in units}
         self.first_trained_unit = first_trained_unit(self.specs.values(), self.stages[-1].stop)
 
+        in_fp8 = gathered_in_fp8(self)
         alike = defaultdict(list)
         for spec in self.specs.values():
-            alike[spec.units, self.split(spec), spec.full_precision, spec.frozen].append(spec)
+            alike[spec.units, self.split(spec), spec.full_precision, spec.frozen, spec.name in in_fp8].append(
+                spec
+            )
         self.buckets = [BucketPlan(tuple(specs), *key) for key, specs in alike.items()]
         self._bucket_of = {spec.name: bucket for bucket in self.buckets for spec in bucket.specs}
         self._sharers: dict[Split, list[list[int]]] = {}

@@ -52,14 +52,17 @@ def _node_bytes(config: Config) -> float:
 
     # A save pins one replica of each bucket. With many replicas, the first node has the largest buckets.
     plan = Plan(config, nodes * ranks)
-    first_node = 0
+    first_node = offloaded = 0
     for rank in range(ranks):
         for name, box, primary in plan.state(rank):
-            if primary:
-                first_node += box.size * (1 + len(sharded_slots(plan.specs[name], config)))
+            size = box.size * (1 + len(sharded_slots(plan.specs[name], config)))
+            first_node += size * primary
+            offloaded += size  # every replica has its own
 
     # One more share is room for the tensors that are in transit during a load.
     elements = max(first_node, even_share) + even_share
+    if config.parallel.offload == "optimizer":
+        elements += max(offloaded, even_share)
     return ranks * RANK_BYTES + elements * (8 if config.train.precision == "fp64" else 4)
 
 

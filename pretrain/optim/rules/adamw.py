@@ -5,6 +5,9 @@ from pretrain.optim.rules.base import Rates, ShardState, UpdateRule
 
 
 class AdamW(UpdateRule):
+    def slots_in_prepare(self, state: ShardState) -> tuple[str, ...]:
+        return ()
+
     def prepare(self, state: ShardState, rates: Rates) -> None:
         """The kernel clips."""
 

@@ -1,12 +1,13 @@
 """What an update rule works on, and the three moments at which the optimizer calls it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pretrain.arch.mup import settings_of
-from pretrain.arch.specs import TensorSpec
+from pretrain.arch.specs import Shape, TensorSpec
 from pretrain.arch.state import sharded_slots
 from pretrain.config import Config
 from pretrain.engine.pieces import Shard
@@ -50,9 +51,10 @@ class ShardState(NamedTuple):
     eps: float = 1e-8
 
     @staticmethod
-    def of(shard: Shard, config: Config) -> "ShardState":
+    def of(shard: Shard, config: Config, zeros: Callable[[list[Shape]], list[Tensor]]) -> "ShardState":
         spec = shard.spec
-        slots = {slot: torch.zeros_like(shard.master) for slot in sharded_slots(spec, config)}
+        names = sharded_slots(spec, config)
+        slots = dict(zip(names, zeros([(len(shard.master),)] * len(names)), strict=True))
         return ShardState(shard, spec.rule(config), slots, *settings_of(spec, config))
 
 
@@ -77,6 +79,14 @@ class UpdateRule:
     def scale(self, spec: TensorSpec) -> float:
         """Multiplies a tensor's direction."""
         return 1.0
+
+    def slots_in_prepare(self, state: ShardState) -> tuple[str, ...]:
+        """Here and in `slots_in_step`: those that the call uses. Offloaded slots are brought in only then."""
+        return state.shard.spec.rule_spec(self.config).slots()
+
+    def slots_in_step(self, state: ShardState) -> tuple[str, ...]:
+        has_own_step = type(self).step is not UpdateRule.step
+        return state.shard.spec.rule_spec(self.config).slots() if has_own_step else ()
 
     def prepare(self, state: ShardState, rates: Rates) -> None:
         self.direction(state.shard.gradient.mul_(rates.clip), state.slots, rates)
