@@ -34,6 +34,8 @@ class RankSizes(NamedTuple):
     sum_itemsize: int  # of the accumulation dtype
     cp: int = 1
     seq_len: int = 1
+    expert_padding: float = 1.0  # the rows of expert parallelism's buffers, for each that is filled
+    fp8_experts: bool = False
 
 
 class Found(NamedTuple):

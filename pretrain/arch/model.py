@@ -125,9 +125,6 @@ def _underflow(counts: list[float]) -> dict[str, float]:
 
 def why_shapes_vary(config: Config) -> str | None:
     """What keeps the config's steps from being replayed as CUDA graphs."""
-    moe = config.model.moe
-    if config.parallel.ep > 1:
-        return "with parallel.ep, the host reads how many tokens travel"
-    if moe.experts and moe.capacity:
-        return "with model.moe.capacity, the host reads how many tokens are kept"
+    if config.parallel.ep > 1 and config.parallel.expert_buffer == 0:
+        return "with parallel.expert_buffer=0, the host reads how many tokens travel"
     return next(filter(None, (method.why_shapes_vary for method in methods_of(config.model))), None)

@@ -99,6 +99,13 @@ class ParallelConfig(Section):
     """Pipeline stages on each rank. Above 1, the schedule is interleaved. `zbv` always has two."""
     ep: Size = 1
     """Expert parallelism: data ranks that split the experts. Must divide their count and the experts'."""
+    expert_buffer: Literal["auto"] | NonNegative = "auto"
+    """The first size of `ep`'s [buffers](experts.md#expert-parallelism), as a multiple of an even load. They
+    then follow the load, and no size changes the result. 0 takes exact sizes, which the host must read.
+    `auto` is 1.5 on a GPU, and 0 on a CPU."""
+    expert_chunks: Size | Literal["auto"] = "auto"
+    """`ep`'s all-to-alls run in this many chunks, overlapped with the experts' matmuls. `auto` takes up to 4,
+    by the size of a micro-batch."""
     shard: Literal["optimizer", "parameters"] = "optimizer"
     """What the data ranks split: master weights and optimizer state, or the weights and gradients as well."""
     shard_size: Size | None = None

@@ -35,6 +35,7 @@ def _rules(config: Config) -> Iterator[tuple[object, str, list[str]]]:
     yield parallel.cp_method == "ring", "parallel.cp_method is ring", ["parallel.ulysses_size"]
     yield parallel.cp == 1, "parallel.cp is 1", ["parallel.cp_method", "parallel.ulysses_size"]
     yield parallel.ep == 1, "parallel.ep is 1", ["parallel.place_experts"]
+    yield parallel.ep == 1, "parallel.ep is 1", ["parallel.expert_buffer", "parallel.expert_chunks"]
     yield config.train.precision in ("fp32", "fp64"), "it codes only bf16", ["parallel.compress_gathers"]
     yield parallel.shard_size == 1, "parallel.shard_size=1 gathers nothing", ["parallel.compress_gathers"]
     yield parallel.tp == 1, "parallel.tp is 1", ["parallel.sequence", "parallel.sequence_chunks"]

@@ -21,6 +21,7 @@ from pretrain.console import log
 from pretrain.data.batch import Batch
 from pretrain.engine.bucket import Bucket
 from pretrain.engine.coded_gathers import CodedGathers
+from pretrain.engine.expert_buffers import ExpertBuffers
 from pretrain.engine.fp8 import Fp8Linears, check_device
 from pretrain.engine.fp8_gathers import Fp8Gathers
 from pretrain.engine.graphs import FORWARD_BACKWARD, Capturable, Graphs, ReplayCheck
@@ -39,6 +40,7 @@ from pretrain.model.randomness import initial_values
 from pretrain.model.units import build_unit
 from pretrain.model.whole import plain_inputs
 from pretrain.parallel.axes import Axes
+from pretrain.parallel.expert import Buffers
 from pretrain.registry import resolve
 from pretrain.sharding.boxes import share
 from pretrain.sharding.plan import Plan
@@ -108,6 +110,7 @@ class Engine:
         hooks = [method.gradient_hook for method in methods_in(config)]
         self._gradient_hooks = [resolve(hook) for hook in hooks if hook]
         self.graphs = Graphs(config, world)
+        self.expert_buffers = ExpertBuffers(plan, self.units.values(), world, self.graphs.enabled)
         self._repeats = config.train.deterministic or world.device.type == "cpu"
         self.trace = Trace(self._repeats, world.device)
         self._peek_batch: Callable[[int], Batch | None] = lambda step: None
@@ -164,22 +167,34 @@ class Engine:
         self._peek_batch = peek_batch
 
     def forward_backward(self, batch: Batch) -> StepResult:
-        metrics = self.accumulate(batch)
+        device_batch = self._on_device(batch)
+        buffers = self.expert_buffers.for_step(batch)
+        metrics = self._launch(batch.step, device_batch, buffers)
         self._prefetch(batch.step + 1)  # the device is busy until the read, so this costs no time
-        return metrics.read()
+        result = metrics.read()
+        if buffers.overflow(result.most_sent):  # the passes begin by clearing all that they write
+            with self.graphs.paused():
+                metrics = self._launch(batch.step, device_batch, buffers._replace(capacity=0))
+            result = metrics.read()._replace(redone=True)
+        self.expert_buffers.follow(result.most_sent)
+        self.placement.record(metrics)
+        return result
 
     def accumulate(self, batch: Batch) -> StepMetrics:
-        """Launches forward and backward for all micro-batches, with no read by the host."""
+        """For timing: launches a step's passes, with no read by the host and so no check for overflow."""
+        return self._launch(batch.step, self._on_device(batch), self.expert_buffers.for_step(batch))
+
+    def _launch(self, step: int, device_batch: DeviceBatch, buffers: Buffers) -> StepMetrics:
+        """Forward and backward for all micro-batches."""
         passes = self._traced_passes if self.config.guard.replay else self._passes
         work = Capturable(FORWARD_BACKWARD, self, lambda inputs: passes(inputs[0]), self._reset_buckets)
         check = ReplayCheck(self._poison_gradients, self._digest, 0 if self._repeats else ROUNDING)
-        with self.kernels.in_use():
-            device_batch = self._on_device(batch)
-            self._splitter.last_trained_step = batch.step
+        self.graphs.suspend(self.expert_buffers.are_exact)
+        with self.kernels.in_use(), self.expert_buffers.in_use(buffers):
+            self._splitter.last_trained_step = step
             uncoded_buckets = self._codes.prepare()  # an input, so that a change captures the graph anew
             self._gather_frozen()
-            self.graphs.run(work, (device_batch, uncoded_buckets), check)
-        self.placement.record(self.metrics)
+            self.graphs.run(work, (device_batch, uncoded_buckets, buffers), check)
         return self.metrics.snapshot()
 
     def _gather_frozen(self) -> None:

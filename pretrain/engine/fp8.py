@@ -44,9 +44,7 @@ def announce(config: Config, device: torch.device) -> None:
     share = fp8_share(config)
     log.info("%.1f%% of the arithmetic is in fp8, and the rest in bf16.", 100 * share)
     if not share:
-        log.warning(
-            "No matrix suits fp8, which needs sides of at least 128 that 16 divides, outside the experts."
-        )
+        log.warning("No matrix suits fp8, which needs sides of at least 128 that 16 divides.")
     elif device.type == "cpu":
         log.warning("On a CPU, fp8 is emulated, and is slow. For speed, use train.precision=auto.")
     elif config.train.kernels == "reference":

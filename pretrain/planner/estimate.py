@@ -9,7 +9,9 @@ import operator
 from collections import Counter
 from collections.abc import Iterable
 
+from pretrain.arch import dispatch
 from pretrain.arch.block import BlockSpec
+from pretrain.arch.fp8 import fp8_specs
 from pretrain.arch.layer import LayerSpec, RankSizes
 from pretrain.arch.method import methods_in, methods_of, stream_count
 from pretrain.arch.mixer import ContextCost, ContextSizes
@@ -116,9 +118,11 @@ class Estimate:
         self.tokens = math.ceil(self.rows / self.micro_batches) * self.positions  # of one micro-batch
         self.splits_tokens = mesh.tp > 1 and config.parallel.sequence
         self.residual = model.dim / (mesh.tp if self.splits_tokens else 1)  # elements for each token
+        self.padding = dispatch.padding(config, device)
+        fp8_experts = any("expert" in spec.axes for spec in fp8_specs(config).values())
         self.sizes = RankSizes(
             mesh.tp, self.splits_tokens, self.residual, self.itemsize, self.sum_itemsize, mesh.cp, longest
-        )
+        )._replace(expert_padding=self.padding, fp8_experts=fp8_experts)
         self.streams = stream_count(model)
         self.context = ContextSizes(
             tp=mesh.tp,
@@ -250,7 +254,7 @@ class Estimate:
             again = (self._kept(kind, "none") - self._kept(kind, recompute)) * tokens
             flowing = 2 * self.hidden(kind) + (2 * model.dim if self.splits_tokens else 0)
             if isinstance(kind.spec, BlockSpec) and self.mesh.ep > 1:  # what arrives, and its sorted copy
-                flowing += 2 * kind.spec.feed_forward.routed_copies * model.routed_dim
+                flowing += 2 * kind.spec.feed_forward.routed_copies * model.routed_dim * self.padding
             unit_bytes = again + stream + tokens * flowing * self.itemsize
             unit_bytes += 2 * self._whole(kind.buckets, True, False) + self._whole(kind.buckets, False, True)
             # The unit before it in backward is being reduced meanwhile, and has given up its activations.
@@ -292,7 +296,7 @@ class Estimate:
             * tokens
             + self.ulysses_bytes(rank),
             "pp": (2 * len(rank.stages) - ends) * tokens * between * self.itemsize,
-            "ep": all_to_alls * copies * routed * (1 - 1 / mesh.ep),
+            "ep": all_to_alls * copies * self.padding * routed * (1 - 1 / mesh.ep),
         }
         return {axis: round(size) for axis, size in sizes.items()}
 

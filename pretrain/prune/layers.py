@@ -25,7 +25,8 @@ def _watching(unit: nn.Module, measure: Callable[[Tensor], Tensor], sums: Moment
 
     def watched(names: Sequence[str], call: Callable[..., Tensor], x: Tensor, *counts: Tensor) -> Tensor:
         wide = x.flatten(0, -2).to(torch.promote_types(x.dtype, torch.float32))
-        terms = [measure(part) for part in (wide.split(counts[0].tolist()) if counts else [wide])]
+        sizes = counts[0].tolist() if counts else [len(wide)]  # padding may follow the experts' rows
+        terms = [measure(part) for part in wide[: sum(sizes)].split(sizes)]
         for term, earlier in zip(terms, sums.get(names[0], ()), strict=False):
             term += earlier
         sums.update(dict.fromkeys(names, terms))

@@ -50,7 +50,9 @@ def test_global_shapes_decide_what_is_in_fp8():
 
     attention = {f"attention.{name}" for name in ("query", "key", "value", "output")}
     mlp = {"mlp.gate", "mlp.up", "mlp.down"}
-    assert parts() == parts(**layout(tp=4)) == parts(**SPARSE) == attention | mlp
+    experts = {f"moe.{kind}.{name}" for kind in ("experts", "shared") for name in ("gate", "up", "down")}
+    assert parts() == parts(**layout(tp=4)) == attention | mlp
+    assert parts(**SPARSE) == attention | mlp | experts
     assert parts(**{"model.ffn_dim": 136}) == parts(**{"model.ffn_dim": 112}) == attention
     assert parts(**{"model.kv_heads": 2}) == mlp | {"attention.output"}
     assert not parts(**{"model.dim": 120}) and not parts(**{"train.precision": "bf16"})

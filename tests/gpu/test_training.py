@@ -268,7 +268,7 @@ def test_a_matrix_does_not_depend_on_its_neighbours():
     assert on_gpus(1, orthogonalised_beside, 1.0) == on_gpus(1, orthogonalised_beside, float("nan"))
 
 
-def test_expert_parallelism_trains_on_eagerly():
+def test_expert_parallelism_is_replayed():
     ranks, changes = LAYOUTS["ep"]
     for trace in on_gpus(ranks, train_and_leave, config_of(changes)):
-        assert not any(trace.replaying)
+        assert any(trace.replaying)

@@ -3,6 +3,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from pretrain import kernels
 from pretrain.comm.world import World
@@ -28,6 +29,8 @@ def warnings(caplog, monkeypatch):
 
 def slightly_wrong(name):
     def kernel(*call):
+        if name in ("count_choices", "place_choices", "sort_arrivals"):  # of integers alone
+            return tree_map(lambda x: x + 1, PLAIN[name](*call))
         return PLAIN[name](
             *(x * 1.001 if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in call)
         )

@@ -1,6 +1,6 @@
 """The jobs that test_steps.py runs: every preset at its real size, fp8, and each parallel axis."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Case:
 def model(name, ranks=1, layout="", seq_len=4096, rows=None, rank=0):
     """One row in a micro-batch, and by default one micro-batch on each rank."""
     batch = f"data.seq_len={seq_len} train.global_batch={rows or ranks} train.micro_batch=1"
-    return Case(f"model={name} {batch} {layout}", ranks, rank, replays="parallel.ep" not in layout)
+    return Case(f"model={name} {batch} {layout}", ranks, rank)
 
 
 SHARDED = "parallel.shard=parameters"
@@ -27,14 +27,14 @@ EXPERIMENTS = {
     "gpt2_124m": Case("+experiment=gpt2_124m", ranks=8),
     "llama3_8b": Case("+experiment=llama3_8b train.global_batch=128", ranks=64),
     "micro": Case("+experiment=micro"),
-    "openmoe": Case("+experiment=openmoe", replays=False),
-    "openmoe_8b": Case("+experiment=openmoe_8b train.global_batch=256", ranks=64, replays=False),
+    "openmoe": Case("+experiment=openmoe"),
+    "openmoe_8b": Case("+experiment=openmoe_8b train.global_batch=256", ranks=64),
     "smollm2_135m": Case("+experiment=smollm2_135m train.global_batch=128", ranks=8),
     "speedrun": Case("+experiment=speedrun"),
     "speedrun_124m": Case("+experiment=speedrun_124m", ranks=8),
     "tiny": Case("+experiment=tiny"),
     "token_crisis": Case("+experiment=token_crisis model.dropout_start=1"),
-    "widenet": Case("+experiment=widenet", replays=False),
+    "widenet": Case("+experiment=widenet"),
 }
 
 # Those that no experiment uses.
@@ -85,6 +85,8 @@ LAYOUTS = {
     "pp_zero_bubble": layout("parallel.pp=2 parallel.pp_schedule=zero_bubble", ranks=2),
     "pp_zbv": layout("parallel.pp=2 parallel.pp_schedule=zbv", ranks=2),
     "ep": sparse_layout("parallel.ep=8", rank=5),
+    "ep_exact": replace(sparse_layout("parallel.ep=8 parallel.expert_buffer=0"), replays=False),
+    "ep_fp8": sparse_layout("parallel.ep=8 train.precision=fp8"),
     "experts_without_ep": sparse_layout(""),
     "all_dense_axes": layout(f"{SHARDED} parallel.tp=2 parallel.cp=2 parallel.pp=2", ranks=16, rank=5),
     "recompute": layout("train.recompute=full"),

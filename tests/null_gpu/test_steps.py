@@ -26,7 +26,7 @@ def expected_syncs(config, micro_batches):
     model = config.model
     sparse_layers = sum(model.is_sparse(layer) for layer in range(model.layers))
     forward_passes = micro_batches * (1 if config.train.recompute == "none" else 2)
-    reads_of_a_sparse_layer = (config.parallel.ep > 1) + bool(model.moe.capacity)
+    reads_of_a_sparse_layer = config.parallel.ep > 1 and config.parallel.expert_buffer == 0
     return 1 + config.parallel.compress_gathers + sparse_layers * forward_passes * reads_of_a_sparse_layer
 
 

@@ -31,7 +31,9 @@ KERNELS = PLAIN.keys() - {
     "scaled_matmul_",
     "orthogonalize_",
 }  # cuBLAS's; bf16 alone
-FP8 = {"quantize", "swiglu_forward_with_maxima", "swiglu_backward_with_maxima"}  # with atomics, from sm_89 on
+FP8_PRODUCTS = ["scaled_grouped_matmul_", "scaled_grouped_weight_gradient_"]
+# From sm_89 on. The casts have atomics.
+FP8 = {"quantize", "swiglu_forward_with_maxima", "swiglu_backward_with_maxima", *FP8_PRODUCTS}
 WITH_OPTIONS = sorted(
     name
     for name in KERNELS
@@ -65,9 +67,17 @@ def interpret():
     import triton.language as tl
     from triton.runtime import interpreter
 
+    def fp8_dtype(dtype):
+        return torch.float8_e5m2 if dtype == tl.float8e5 else torch.float8_e4m3fn
+
+    def widened(builder, x):
+        if x.dtype.is_fp8():
+            return torch.tensor(x.data).view(fp8_dtype(x.dtype)).float().numpy()
+        return builder.cast_impl(x, tl.float32).data
+
     def convert(data, source, target, rounding):
         if target.is_fp8():  # a GPU rounds to the nearest, and saturates
-            dtype = torch.float8_e5m2 if target == tl.float8e5 else torch.float8_e4m3fn
+            dtype = fp8_dtype(target)
             top = torch.finfo(dtype).max
             return torch.tensor(data).clamp(-top, top).to(dtype).view(torch.uint8).numpy()
         if source == tl.bfloat16:
@@ -75,7 +85,7 @@ def interpret():
         return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
 
     def dot(builder, a, b, total, *options):
-        a, b = (builder.cast_impl(x, tl.float32).data for x in (a, b))
+        a, b = (widened(builder, x) for x in (a, b))
         return interpreter.TensorHandle(a @ b + total.data, tl.float32)
 
     def add(builder, kind, descriptor, value, indices):

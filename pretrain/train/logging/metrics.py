@@ -122,6 +122,7 @@ class Metrics:
                 "seconds_left": round(left * self._pace, 1),
                 "time": round(time.time(), 3),
                 **({"skipped": True} if step in run.history.skipped_updates else {}),
+                **({"redone": True} if result.redone else {}),
                 **self._by_source(result),
                 **result.statistics,
                 **extras,
