@@ -10,6 +10,8 @@ from pretrain.config import Config
 from pretrain.errors import UserError
 from pretrain.registry import FEED_FORWARDS
 
+MOST_SENT = "moe_most_sent"  # a statistic: the most rows that one expert-parallel rank had for another
+
 
 @FEED_FORWARDS.register("mlp")
 class FeedForwardSpec(LayerSpec):
@@ -100,14 +102,25 @@ class MixtureOfExpertsSpec(FeedForwardSpec):
         copies = 2 * self.routed_copies * self.model.routed_dim + (moe.latent_dim or 0)
         gated = dim if moe.shared_experts and moe.shared_gate else 0  # the shared experts' output
         tokens = (copies + gated + dim - sizes.residual) * sizes.itemsize
-        routing = (3 * moe.experts + (dim if sizes.itemsize < sizes.sum_itemsize else 0)) * sizes.sum_itemsize
-        return super().saved_per_token(sizes) + tokens + routing
+        routing = (moe.experts + (dim if sizes.itemsize < sizes.sum_itemsize else 0)) * sizes.sum_itemsize
+        routing += moe.top_k * (2 * 8 + sizes.sum_itemsize)  # each choice's expert, slot and gate
+        hidden = activation_of(self.model).saved * self.model.expert_width / sizes.tp
+        routed_row = (2 * self.model.routed_dim + hidden) * sizes.itemsize
+        padding = (sizes.expert_padding - 1) * self.routed_copies * routed_row
+        saved = super().saved_per_token(sizes) + tokens + routing + padding
+        if sizes.fp8_experts:  # both matmuls keep their inputs in one byte
+            inputs = self.model.routed_dim + self.model.expert_width / sizes.tp
+            saved -= sizes.expert_padding * self.routed_copies * inputs * (sizes.itemsize - 1)
+        return saved
 
     def tp_collectives(self, sizes: RankSizes) -> tuple[int, int]:
         return 4, int(sizes.splits_tokens)
 
     def statistics(self, config: Config) -> dict[str, Statistic]:
-        return {"moe": Statistic(self.model.moe.experts + 3, _routing)}
+        statistics = {"moe": Statistic(self.model.moe.experts + 3, _routing)}
+        if config.parallel.ep > 1:
+            statistics[MOST_SENT] = Statistic(1, None, "max")
+        return statistics
 
     def shrunk(self, tp: int, ep: int) -> dict[str, Any]:
         moe = self.model.moe

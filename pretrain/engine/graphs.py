@@ -83,6 +83,7 @@ class Graphs:
         self._graphs: dict[str, _Graph] = {}
         self._eager: set[str] = set()  # the names that have fallen back
         self._paused = False
+        self._suspended = False
         self._has_room = True
 
         if not config.train.graph:
@@ -114,6 +115,14 @@ class Graphs:
         finally:
             self._paused = was_paused
 
+    def suspend(self, suspending: bool) -> None:
+        """While steps cannot be captured, the update runs eagerly too: its graph would only hold memory."""
+        if suspending and not self._suspended:
+            self.release()
+            self.replaying = False
+            self._graphs = {}
+        self._suspended = suspending
+
     def release(self) -> None:
         """Frees the graphs and their memory. They are captured again when they are next needed."""
         self._drop_replays()
@@ -132,7 +141,7 @@ class Graphs:
         With a `check`, the second time validates the graph. Work that has none must have had a `dry_run`.
         """
         timing = self._world.timer.enabled  # the timer syncs, so it cannot be captured
-        if not self.enabled or work.name in self._eager or self._paused or timing:
+        if not self.enabled or work.name in self._eager or self._paused or self._suspended or timing:
             with self.paused(timing):
                 work.run(inputs)
             return

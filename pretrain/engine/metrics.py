@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pretrain import kernels
+from pretrain.arch.feed_forward import MOST_SENT
 from pretrain.arch.model import statistics_of
 from pretrain.comm.group import Group
 from pretrain.config import Config
@@ -35,6 +36,8 @@ class StepResult(NamedTuple):
     source_tokens: list[float]
     statistics: dict[str, float]
     hosts: HostState = HostState()
+    most_sent: int = 0  # the most rows that an expert-parallel rank had for another, in any layer
+    redone: bool = False  # whether that overflowed the buffers
 
 
 class StepMetrics:
@@ -122,4 +125,6 @@ class StepMetrics:
         tokens = parts["tokens"].tolist()
         loss = sum(losses) / max(sum(tokens), 1)
         norm = math.sqrt(parts["squares"])
-        return StepResult(loss, norm, losses, tokens, statistics, HostState(*map(int, hosts.tolist())))
+        sent = [int(parts[key]) for key in self._statistics if key[0] == MOST_SENT]
+        host_state = HostState(*map(int, hosts.tolist()))
+        return StepResult(loss, norm, losses, tokens, statistics, host_state, max(sent, default=0))

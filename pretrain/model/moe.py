@@ -1,13 +1,14 @@
 """The sparse feed-forward layer: each token visits a few of many experts."""
 
-import torch
 from torch import Tensor, nn
 
 from pretrain import kernels
+from pretrain.arch.feed_forward import MOST_SENT
 from pretrain.model.activations import activation
 from pretrain.model.inputs import Inputs
 from pretrain.model.parts import Parts
 from pretrain.model.router import Router, Routing
+from pretrain.parallel.expert import Buffers
 
 
 class MixtureOfExperts(nn.Module):
@@ -16,6 +17,7 @@ class MixtureOfExperts(nn.Module):
         self.moe = parts.config.model.moe
         self.tp = parts.axes.tp
         self.ep = parts.axes.ep
+        self.ep_buffers = Buffers()  # the engine sets them for a training step
         matrices, self.activation = activation(parts.config.model)
         self.router = Router(parts)
         self.prefix = parts.prefix
@@ -35,30 +37,32 @@ class MixtureOfExperts(nn.Module):
     def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
         x = self.tp.all_gather_seq(x)
         routing = self.router(x, inputs)
-        slots, counts, rows = self._sort_by_expert(routing)
-        sorted_x = kernels.permute(self.to_latent(x), slots, rows)
-        results, shared = self.ep.dispatch(sorted_x, counts, self._routed, lambda: self._shared(x))
+        results, slots, shared, most_sent = self.ep.dispatch(
+            self.to_latent(x),
+            self._choices(routing, inputs),
+            self.moe.experts,
+            routing.most_kept,
+            self.ep_buffers,
+            self._routed,
+            lambda: self._shared(x),
+        )
         mixed = self.from_latent(kernels.combine(results, slots, routing.gates))
         inputs.extras.add_loss(routing.aux_loss)
         inputs.extras.statistics["moe"] = routing.statistics
+        if most_sent is not None:
+            inputs.extras.statistics[MOST_SENT] = most_sent
         return self.tp.reduce_scatter_seq(mixed if shared is None else mixed + shared)
 
-    def _sort_by_expert(self, routing: Routing) -> tuple[Tensor, Tensor, int]:
-        """Each choice's row among the sorted ones (-1 if dropped), each expert's rows, and their total."""
-        dropped = self.moe.experts  # sorts after every expert
-        experts = (
-            routing.experts if self.logical_to_physical is None else self.logical_to_physical[routing.experts]
-        )
-        experts = experts if routing.kept is None else experts.where(routing.kept, dropped)
-        choices = experts.flatten()
-        ordered, order = choices.sort(stable=True)
-        edges = torch.searchsorted(ordered, torch.arange(dropped + 1, device=order.device))
-        counts = edges.diff()
-        slots = torch.empty_like(order)
-        slots = slots.scatter_(0, order, torch.arange(len(order), device=order.device)).view_as(experts)
-        if routing.kept is None:
-            return slots, counts, slots.numel()
-        return slots.where(routing.kept, -1), counts, int(counts.sum())
+    def _choices(self, routing: Routing, inputs: Inputs) -> Tensor:
+        """[tokens, top_k]: the chosen experts' places in the stacks, or -1 for a choice that is dropped."""
+        experts = routing.experts
+        if self.logical_to_physical is not None:
+            experts = self.logical_to_physical[experts]
+        if routing.kept is not None:
+            return experts.where(routing.kept, -1)
+        if self.ep.group.size > 1:  # padding tokens are alike, and would all crowd into one rank's buffer
+            return experts.where(inputs.padding_mask.reshape(-1, 1), -1)
+        return experts
 
     def _routed(self, x: Tensor, counts: Tensor) -> Tensor:
         return self.down.grouped(self.activation(self.gate_up.grouped(x, counts)), counts)

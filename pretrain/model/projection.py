@@ -1,6 +1,7 @@
 """A layer's linear projection. Its tensors' axes decide the collectives, so layers need no sharding code."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from pretrain import kernels
 from pretrain.arch.specs import SPLIT_BY, TensorSpec
 from pretrain.errors import UserError
 from pretrain.kernels.ops.fp8 import Fp8Linear
+from pretrain.kernels.ops.grouped_fp8 import Fp8GroupedLinear
 from pretrain.kernels.ops.linear import DENSE, Linear
 from pretrain.parallel.tensor import TensorParallel
 
@@ -62,7 +64,12 @@ class Projection(nn.Module):
     def grouped(self, x: Tensor, counts: Tensor) -> Tensor:
         """For stacks of experts: the next counts[e] rows of x meet this rank's expert e."""
         parts = [part for bias in self._own_biases() for part in bias.split(len(counts))]
-        return kernels.joined_grouped_linear(x, self.weights, counts, torch.cat(parts, 1) if parts else None)
+        bias = torch.cat(parts, 1) if parts else None
+        if isinstance(fp8 := self._linear(), Fp8Linear):
+            return kernels.joined_grouped_linear(
+                x, self.weights, counts, bias, partial(Fp8GroupedLinear, fp8)
+            )
+        return kernels.joined_grouped_linear(x, self.weights, counts, bias)
 
     def _own_biases(self) -> Sequence[Tensor]:
         """Where the ranks' terms will be summed, the first rank's holds the bias."""

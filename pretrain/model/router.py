@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pretrain import kernels
+from pretrain.kernels.ops.router import RouterOptions, route
 from pretrain.model.inputs import Inputs
 from pretrain.model.parts import Parts
 
@@ -19,6 +20,7 @@ class Routing(NamedTuple):
     experts: Tensor  # [tokens, top_k]
     gates: Tensor  # [tokens, top_k]
     kept: Tensor | None  # [tokens, top_k] bool: within the expert's capacity
+    most_kept: int  # a bound on the choices that are kept
     aux_loss: Tensor
     statistics: Tensor  # [experts + 3]: each expert's load, then summed entropy, dropped choices and tokens
 
@@ -33,6 +35,15 @@ class Router(nn.Module):
         self.weight = parts["router"]
         self.bias = parts.get("balance")
         self.logit_bias = parts.get("router_bias")
+        self.options = RouterOptions(
+            top_k=self.moe.top_k,
+            softmax=self.moe.score == "softmax",
+            normalize=self.moe.normalize,
+            gate_scale=self.moe.gate_scale,
+            groups=self.moe.groups,
+            top_groups=self.moe.top_groups,
+            z_loss=self.moe.router_z_loss > 0,
+        )
         # Every tp rank routes the same tokens, so each takes its part of the layer's share of the losses.
         self.share = 1 / (len(model.sparse_layers) * parts.axes.tp.group.size)
         self.counts_load = parts.axes.tp.group.rank == 0  # a share of a count would not be a whole number
@@ -60,73 +71,46 @@ class Router(nn.Module):
         logit_bias: Tensor | None,
         bias: Tensor | None,
     ) -> Routing:
-        moe = self.moe
-        padding_mask = inputs.padding_mask.unsqueeze(-1)
-        logits = kernels.linear(x.to(weight.dtype), weight, logit_bias).view(*inputs.tokens.shape, -1)
-        softmax = moe.score == "softmax"
-        scores = logits.softmax(-1) if softmax else logits.sigmoid()
-        experts = (
-            self._in_best_groups((scores if bias is None else scores + bias).detach()).topk(top_k).indices
-        )
-        if not moe.normalize:
-            gates = scores.gather(-1, experts)  # [rows, positions, top_k]
-        elif softmax:
-            gates = logits.gather(-1, experts).softmax(-1)
-        else:
-            gates = _normalized(scores.gather(-1, experts))
-        gates = gates if moe.gate_scale == 1 else gates * moe.gate_scale
-        probabilities = (scores if softmax else _normalized(scores)) * padding_mask
-        chosen = padding_mask.new_zeros(logits.shape).scatter_(-1, experts, padding_mask.expand_as(experts))
-        by_row = chosen.sum(1, dtype=logits.dtype)  # [rows, experts]
-        load = by_row.sum(0)
+        mask = inputs.padding_mask
+        logits = kernels.linear(x.to(weight.dtype), weight, logit_bias).view(*mask.shape, -1)
+        choice_bias = None if bias is None else bias.detach()
+        experts, gates, totals, tallies = route(logits, choice_bias, mask, self.options._replace(top_k=top_k))
+        tally = tallies.sum(0)
+        load = tally[:-1]
 
-        aux_loss = self._losses(logits, probabilities, self.cp.all_reduce_no_grad_(by_row), inputs, top_k)
+        counts = self.cp.all_reduce_no_grad_(tallies)[:, :-1]  # [rows, experts], of whole sequences
+        aux_loss = (totals * self._loss_weights(counts, inputs, top_k)).sum()
         if bias is not None and self.counts_load:  # makes the bias's gradient each expert's excess load
             aux_loss = aux_loss + (bias * (load * len(load) - load.sum())).sum()
-        kept = self._within_capacity(chosen, experts, inputs)
-        dropped = load.new_zeros(1) if kept is None else (~kept & padding_mask).sum().view(1)
-        entropy = torch.special.entr(probabilities.detach()).sum().view(1)
-        statistics = torch.cat([load, entropy, dropped, padding_mask.sum(dtype=load.dtype).view(1)])
-        kept = None if kept is None else (kept & padding_mask).flatten(0, 1)
-        return Routing(experts.flatten(0, 1), gates.flatten(0, 1), kept, aux_loss, statistics)
 
-    def _in_best_groups(self, scores: Tensor) -> Tensor:
-        """DeepSeek-V3's group-limited routing: the experts of all other groups get -inf."""
-        if self.moe.top_groups == self.moe.groups:
-            return scores
-        by_group = scores.unflatten(-1, (self.moe.groups, -1))
-        merits = by_group.topk(2).values.sum(-1)
-        best = merits.topk(self.moe.top_groups).indices
-        closed = torch.ones_like(merits, dtype=torch.bool).scatter_(-1, best, False)
-        return by_group.masked_fill(closed.unsqueeze(-1), -math.inf).flatten(-2)
+        kept = None
+        most_kept = experts.numel()
+        dropped = load.new_zeros(1)
+        if capacity := self._capacity(inputs, top_k, len(load)):
+            kept = self._within(capacity, experts, mask, len(load)).flatten(0, 1)
+            most_kept = min(most_kept, len(mask) * len(load) * capacity)
+            dropped = (load.sum() - kept.sum()).view(1)
+        statistics = torch.cat([tally, dropped, mask.sum(dtype=load.dtype).view(1)])
+        return Routing(experts.flatten(0, 1), gates.flatten(0, 1), kept, most_kept, aux_loss, statistics)
 
-    def _within_capacity(self, chosen: Tensor, experts: Tensor, inputs: Inputs) -> Tensor | None:
-        """Capacity fills by position, so no token depends on a later one. Generation drops nothing."""
-        capacity = (
-            self.moe.capacity if torch.is_grad_enabled() else self.moe.eval_capacity or self.moe.capacity
-        )
-        if not capacity or inputs.cache is not None:
+    def _capacity(self, inputs: Inputs, top_k: int, expert_count: int) -> int | None:
+        """The most choices of a sequence that an expert takes. Generation drops nothing."""
+        moe = self.moe
+        factor = moe.capacity if torch.is_grad_enabled() else moe.eval_capacity or moe.capacity
+        if not factor or inputs.cache is not None:
             return None
-        most = math.ceil(capacity * experts.shape[-1] * self.seq_len / chosen.shape[-1])
-        return self.cp.running_total(chosen).gather(-1, experts) <= most
+        return math.ceil(factor * top_k * self.seq_len / expert_count)
 
-    def _losses(
-        self, logits: Tensor, probabilities: Tensor, counts: Tensor, inputs: Inputs, top_k: int
-    ) -> Tensor:
-        """Switch Transformer's balance loss and ST-MoE's z-loss. Both are sums over this rank's positions.
+    def _within(self, capacity: int, experts: Tensor, mask: Tensor, expert_count: int) -> Tensor:
+        """Capacity fills by position, so no token depends on a later one."""
+        is_token = mask.unsqueeze(-1).expand_as(experts)
+        chosen = mask.new_zeros(*mask.shape, expert_count).scatter_(-1, experts, is_token)
+        return is_token & (self.cp.running_total(chosen).gather(-1, experts) <= capacity)
 
-        `counts` [rows, experts] covers whole sequences. Constants are gathered first, to keep backward short.
-        """
+    def _loss_weights(self, counts: Tensor, inputs: Inputs, top_k: int) -> Tensor:
+        """Switch Transformer's balance loss and ST-MoE's z-loss are linear in the router's totals."""
         choices = counts.sum(-1, keepdim=True).clamp_(min=top_k)  # top_k × the length; a padding row's is 0
         weight = inputs.sequence_weight / choices
-        factor = self.moe.balance_loss * self.share * logits.shape[-1] * top_k**2
-        loss = (probabilities * (counts * factor * weight / choices).unsqueeze(1)).sum()
-        if self.moe.router_z_loss:
-            by_token = weight * (self.moe.router_z_loss * self.share * top_k) * inputs.padding_mask
-            loss = loss + (logits.logsumexp(-1).square() * by_token).sum()
-        return loss
-
-
-def _normalized(sigmoids: Tensor) -> Tensor:
-    """All of a token's sigmoids may underflow to 0. The constant is that of DeepSeek-V3 and transformers."""
-    return sigmoids / (sigmoids.sum(-1, keepdim=True) + 1e-20)
+        balance = self.moe.balance_loss * self.share * counts.shape[-1] * top_k**2
+        z_loss = self.moe.router_z_loss * self.share * top_k
+        return torch.cat([counts * (balance * weight / choices), z_loss * weight], 1)

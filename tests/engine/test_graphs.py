@@ -72,6 +72,7 @@ OPTIONS = {
     "hyperball-cowclip": {"optim.hyperball": True, "optim.cowclip": 0.01} | UNTIED,
     "qk-clip": {"optim.qk_clip": 0.5, "model.qk_norm": False, "model.window": [3, None]},
     "experts": EXPERTS | {"train.recompute": "full"},
+    "capacity": {"model.moe": {"experts": 4, "capacity": 0.7, "expert_bias": True}},
     "parts": draw_parts(2),
     "momentum": {"optim.momentum_start": 0.5, "optim.momentum_warmup": 3, "optim.momentum_end": 0.2},
     "latent-parts": draw_parts(1),
@@ -92,7 +93,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_but(OPTIONS, "muon", "adamw", "experts", "stage"))
+@pytest.mark.parametrize("name", slow_but(OPTIONS, "muon", "adamw", "experts", "capacity", "stage"))
 def test_each_option_replays_exactly(alone, name):
     assert replays_exactly(alone, OPTIONS[name])
 
@@ -131,7 +132,6 @@ def test_graphs_make_way_for_eager_work_where_memory_is_short(alone, monkeypatch
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model.moe": {"experts": 4, "capacity": 1.0}}, "model.moe.capacity"),
         ({"model.elastic.depth": 0.5}, "model.elastic"),
     ],
 )

@@ -13,9 +13,8 @@ import pretrain
 from pretrain.data.length import global_batch
 from pretrain.engine.engine import Engine
 from pretrain.kernels import registry
-from pretrain.model.moe import MixtureOfExperts
 from pretrain.optim.optimizer import Optimizer
-from pretrain.parallel.expert import ExpertParallel
+from pretrain.parallel.expert import _Exchange
 from pretrain.preflight.synthetic import random_batch, without_data
 from tests.null_gpu import counters
 from tests.null_gpu.ranks import as_rank
@@ -114,25 +113,17 @@ def noting_plain_torch(names):
 
 @contextmanager
 def even_routing():
-    """Every read gives 0, so no token would travel or fit a capacity. Here the loads read as even instead."""
+    """Every read gives 0, so with exact sizes no token would travel. Here the loads read as even instead."""
     read = torch.Tensor.tolist
-    sort = MixtureOfExperts._sort_by_expert
-
-    def sort_evenly(layer, routing):
-        slots, counts, _ = sort(layer, routing)
-        kept_share = min(layer.moe.capacity or 1, 1)
-        return slots, counts, int(kept_share * slots.numel())
 
     def read_even_counts(tensor):
         values = read(tensor)  # the host still waits
         caller = sys._getframe(1)
-        if caller.f_code is not ExpertParallel.dispatch.__code__:
+        if caller.f_code is not _Exchange.__init__.__code__:
             return values
-        ranks = tensor.shape[1]  # [sent or received, rank]
-        return 2 * [[len(caller.f_locals["x"]) // ranks] * ranks]
+        chunks, both_ways = tensor.shape  # [chunks, to and then from each rank]
+        rows = caller.f_back.f_locals["most_rows"] // (chunks * both_ways // 2)
+        return [[rows] * both_ways] * chunks
 
-    with (
-        mock.patch.object(torch.Tensor, "tolist", read_even_counts),
-        mock.patch.object(MixtureOfExperts, "_sort_by_expert", sort_evenly),
-    ):
+    with mock.patch.object(torch.Tensor, "tolist", read_even_counts):
         yield

@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 
+from pretrain.arch.dispatch import chunk_count
 from pretrain.errors import UserError
 from pretrain.kernels.registry import Kernels
 from pretrain.planner.estimate import Estimate
@@ -57,7 +58,9 @@ def timing_triton_matmuls(config, ranks):
     """The driver sees the sizes of cuBLAS's multiplications, but not of Triton's."""
     # Under even routing a rank's experts get as many rows as it routes. Any more in a buffer are padding.
     tokens = Estimate(config, ranks, "cuda").tokens
-    routed_rows = tokens * config.model.moe.top_k
+    routed_rows = tokens * config.model.moe.top_k * min(config.model.moe.capacity or 1, 1)
+    if config.parallel.ep > 1:
+        routed_rows /= chunk_count(config, tokens)
 
     def grouped_flops(rows, weights, counts):
         return 2 * min(len(rows), routed_rows) * weights.numel() / len(counts)
@@ -65,6 +68,12 @@ def timing_triton_matmuls(config, ranks):
     flops_of = {
         "grouped_matmul": lambda rows, weights, counts, *rest: grouped_flops(rows, weights, counts),
         "grouped_weight_gradient_": lambda weights, grad, rows, counts: grouped_flops(rows, weights, counts),
+        "scaled_grouped_matmul_": lambda out, rows, weights, scale, counts, *rest: grouped_flops(
+            rows, weights, counts
+        ),
+        "scaled_grouped_weight_gradient_": lambda weights, grad, rows, scale, counts: grouped_flops(
+            rows, weights, counts
+        ),
         "symmetric_matmul": lambda left, right, *rest: left.numel() * right.shape[-1],  # half is mirrored
     }
     run = Kernels.run

@@ -36,7 +36,7 @@ def fp8_dtype(gradient: bool) -> torch.dtype:
 
 
 def empty_casts(
-    x: Tensor, maxima: Tensor | None, gradient: bool, counts: Tensor
+    x: Tensor, maxima: Tensor | None, gradient: bool, counts: Tensor, rows: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     height, width = (-(-side // MULTIPLE) * MULTIPLE for side in x.shape)
     plain, transposed = (
@@ -47,14 +47,17 @@ def empty_casts(
 
 @primitive("counts", fake=empty_casts, slack=0)  # a cast has one right answer
 def quantize(
-    x: Tensor, maxima: Tensor | None, gradient: bool, counts: Tensor
+    x: Tensor, maxima: Tensor | None, gradient: bool, counts: Tensor, rows: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """x / scale in fp8, its transpose, and the scale, which is NaN unless all of x is finite.
 
     `maxima` spares a pass over x. `counts` gains the values that underflowed to 0, and all values.
+    Only the first `rows` count, if that is given: the others become zeros.
     """
     dtype = fp8_dtype(gradient)
     wide = x.float()
+    if rows is not None:
+        wide = wide.where(torch.arange(len(x), device=x.device)[:, None] < rows, 0)
     largest = F.pad(
         (wide.abs() if maxima is None else maxima.float()).flatten(), (0, 1), value=SMALLEST
     ).max()
@@ -65,11 +68,11 @@ def quantize(
     plain = F.pad(wide * boost, (0, -x.shape[1] % MULTIPLE, 0, -x.shape[0] % MULTIPLE)).to(dtype)
     bits = plain.view(torch.uint8)
     counts[0] += torch.count_nonzero(wide) - torch.count_nonzero(bits & 0x7F)
-    counts[1] += x.numel()
+    counts[1] += x.numel() if rows is None else rows * x.shape[1]
     return plain, bits.T.contiguous().view(dtype), scale.where(largest.isfinite(), torch.nan)
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     """Through a table of all 256 values, which is many times faster than torch's own conversion on a CPU."""
     if x.itemsize > 1:
         return x
@@ -80,7 +83,7 @@ def _widened(x: Tensor) -> Tensor:
 @primitive("out", fake=no_result)
 def scaled_matmul_(out: Tensor, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, fast: bool) -> None:
     """out = a_scale · b_scale · a @ b.T, all contiguous. With `fast`, the sums may keep fewer bits."""
-    out.copy_(matmul(_widened(a), _widened(b).T, None, 1.0, 0.0).mul_(a_scale).mul_(b_scale))
+    out.copy_(matmul(widened(a), widened(b).T, None, 1.0, 0.0).mul_(a_scale).mul_(b_scale))
 
 
 @primitive("total", fake=no_result)
@@ -131,20 +134,20 @@ class Fp8Linear(Linear):
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None
     ) -> tuple[Tensor, Operands]:
-        (plain, transposed, scale) = self._cast(x, INPUTS)
-        (matrix, _, weight_scale) = self._weight(weight)
+        (plain, transposed, scale) = self.cast(x, INPUTS)
+        (matrix, _, weight_scale) = self.cast_weight(weight)
         out = x.new_empty(x.shape[0], weight.shape[0]) if out is None else out
         _multiply_(out, plain, matrix, scale, weight_scale, fast=True)
         return returnable(out if bias is None else out.add_(bias)), (transposed, scale)
 
     def keep(self, x: Tensor) -> Operands:
-        return self._cast(x, INPUTS)[1:]
+        return self.cast(x, INPUTS)[1:]
 
     def input_gradient(
         self, grad: Tensor, weight: Tensor, kept: Operands, out: Tensor | None = None
     ) -> tuple[Tensor, Operands]:
-        (plain, transposed, scale) = self._cast(grad, GRADIENTS)
-        (_, matrix, weight_scale) = self._weight(weight)
+        (plain, transposed, scale) = self.cast(grad, GRADIENTS)
+        (_, matrix, weight_scale) = self.cast_weight(weight)
         out = grad.new_empty(grad.shape[0], weight.shape[1]) if out is None else out
         _multiply_(out, plain, matrix, scale, weight_scale)
         return out, (transposed, scale, *kept)
@@ -155,21 +158,21 @@ class Fp8Linear(Linear):
         _multiply_(product, grad, x, grad_scale, scale)
         add_into_(total, product)
 
-    def _cast(self, x: Tensor, role: int) -> Cast:
+    def cast(self, x: Tensor, role: int, rows: Tensor | None = None) -> Cast:
         if torch.compiler.is_compiling():  # a compiled backward may change nothing outside it
-            return quantize(x, None, role == GRADIENTS, x.new_zeros(2, dtype=torch.float64))
+            return quantize(x, None, role == GRADIENTS, x.new_zeros(2, dtype=torch.float64), rows)
         maxima = None
         if self._known and role != WEIGHTS:
             (tensor, version, maxima) = self._known
             self._known = None
             maxima = maxima if (x is tensor or x._base is tensor) and x._version == version else None
-        return quantize(x, maxima, role == GRADIENTS, self._counts[role])
+        return quantize(x, maxima, role == GRADIENTS, self._counts[role], rows)
 
-    def _weight(self, weight: Tensor) -> Cast:
+    def cast_weight(self, weight: Tensor) -> Cast:
         if torch.compiler.is_compiling():
-            return self._cast(weight, WEIGHTS)
+            return self.cast(weight, WEIGHTS)
         if self._key not in self._casts:
-            self._casts[self._key] = self._cast(weight, WEIGHTS)
+            self._casts[self._key] = self.cast(weight, WEIGHTS)
         return self._casts[self._key]
 
 
@@ -217,6 +220,7 @@ def _fp8_samples(make: Samples) -> Iterator[Call]:
     for gradient in False, True:
         yield "quantize", x, None, gradient, counts.clone()
         yield "quantize", x, maxima.flip(0), gradient, counts.clone()
+        yield "quantize", x, None, gradient, counts.clone(), torch.tensor(rows // 2, device=make.device)
         a, _, a_scale = PLAIN["quantize"](make.values(rows, width), None, gradient, counts.clone())
         b, _, b_scale = PLAIN["quantize"](make.values(48, width), None, False, counts.clone())
         yield "scaled_matmul_", make.values(len(a), 48), a, b, a_scale, b_scale, not gradient

@@ -2,10 +2,12 @@
 
 The next counts[e] rows belong to expert e. Joined weights lie end to end, as [parts × experts, out, in], and
 their outputs side by side, as [rows, parts × out].
+
+Any rows after the last expert's are padding. They are not read, and their results may be anything.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +24,10 @@ from pretrain.kernels.samples import Samples, samples
 
 
 def plain_grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    return torch.cat([F.linear(*pair) for pair in zip(x.split(counts.tolist()), weight, strict=True)])
+    sizes = counts.tolist()
+    *groups, padding = x.split([*sizes, len(x) - sum(sizes)])
+    outputs = [F.linear(*pair) for pair in zip(groups, weight, strict=True)]
+    return torch.cat([*outputs, x.new_zeros(len(padding), weight.shape[1])])
 
 
 # The primitives
@@ -33,7 +38,7 @@ def _grouped_output(x: Tensor, weight: Tensor, counts: Tensor, backward: bool, *
     return x.new_empty(x.shape[0], weight.shape[2] if backward else parts * weight.shape[1])
 
 
-def _groups(weight: Tensor, counts: Tensor) -> Iterator[tuple[Tensor, slice, slice]]:
+def groups(weight: Tensor, counts: Tensor) -> Iterator[tuple[Tensor, slice, slice]]:
     """Each matrix, with its rows and its columns of the output."""
     edges = [0, *itertools.accumulate(counts.tolist())]
     height = weight.shape[1]
@@ -48,7 +53,8 @@ def grouped_matmul(
 ) -> Tensor:
     """Each expert's rows @ weight[e].T + bias[e], or, with `backward`, their gradients @ weight[e]."""
     out = _grouped_output(x, weight, counts, backward)
-    for index, (matrix, rows, columns) in enumerate(_groups(weight, counts)):
+    out[int(counts.sum()) :] = 0  # stale memory may hold denormals, on which a CPU's activation is slow
+    for index, (matrix, rows, columns) in enumerate(groups(weight, counts)):
         if backward:
             matmul_into_(out[rows], x[rows, columns], matrix, columns.start > 0)
         else:
@@ -61,7 +67,7 @@ def grouped_matmul(
 @primitive("grad_weight", fake=no_result)
 def grouped_weight_gradient_(grad_weight: Tensor, grad: Tensor, x: Tensor, counts: Tensor) -> None:
     """grad_weight[e] += grad[rows of e].T @ x[rows of e]"""
-    for total, rows, columns in _groups(grad_weight, counts):
+    for total, rows, columns in groups(grad_weight, counts):
         matmul_into_(total, grad[rows, columns].T, x[rows], True)
 
 
@@ -105,36 +111,55 @@ class _BiasGradient(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         bias, counts = ctx.saved_tensors
+        if not ctx.needs_input_grad[1]:
+            return grad, None, None
         total, grad_bias = gradient_sum(None, bias)
         embedding_backward_(total, grad, _experts_of(grad, counts))
         return grad, grad_bias, None
 
 
+GroupedKind = Callable[[Tensor, Tensor | None], GroupedLinear]  # takes the counts and the bias
+
+
+def _project_grouped(
+    x: Tensor, weights: Sequence[Tensor], counts: Tensor, bias: Tensor | None, kind: GroupedKind
+) -> Tensor:
+    if bias is None:
+        return project(kind(counts, None), x, weights)
+    if torch.compiler.is_compiling():  # which cannot trace a function that hands its input on
+        return project(kind(counts, None), x, weights) + plain_embedding(_experts_of(x, counts), bias)
+    return _BiasGradient.apply(project(kind(counts, bias.detach()), x, weights), bias, counts)
+
+
 def _plain_grouped(
-    x: Tensor, weights: Sequence[Tensor], counts: Tensor, bias: Tensor | None = None
+    x: Tensor,
+    weights: Sequence[Tensor],
+    counts: Tensor,
+    bias: Tensor | None = None,
+    kind: GroupedKind = GroupedLinear,
 ) -> Tensor:
     if bias is not None:
-        return _plain_grouped(x, weights, counts) + plain_embedding(_experts_of(x, counts), bias)
+        return _plain_grouped(x, weights, counts, None, kind) + plain_embedding(_experts_of(x, counts), bias)
     # The reference reads the counts, which traced, fake and meta tensors do not have.
     unreadable = torch.compiler.is_compiling() or counts.is_meta or type(counts) is not Tensor
-    if unreadable or deferred_queue() is not None:
-        return project(GroupedLinear(counts), x, weights)
+    if unreadable or deferred_queue() is not None or kind is not GroupedLinear:
+        return _project_grouped(x, weights, counts, None, kind)
     return torch.cat([plain_grouped_linear(x, weight, counts) for weight in weights], -1)
 
 
 @op(_plain_grouped)
 def joined_grouped_linear(
-    x: Tensor, weights: Sequence[Tensor], counts: Tensor, bias: Tensor | None = None
+    x: Tensor,
+    weights: Sequence[Tensor],
+    counts: Tensor,
+    bias: Tensor | None = None,
+    kind: GroupedKind = GroupedLinear,
 ) -> Tensor:
     """`grouped_linear` for weights of one shape, apart or end to end, whose outputs come side by side.
 
     `bias` is [experts, all the outputs].
     """
-    if bias is None:
-        return project(GroupedLinear(counts), x, weights)
-    if torch.compiler.is_compiling():  # which cannot trace a function that hands its input on
-        return _plain_grouped(x, weights, counts, bias)
-    return _BiasGradient.apply(project(GroupedLinear(counts, bias.detach()), x, weights), bias, counts)
+    return _project_grouped(x, weights, counts, bias, kind)
 
 
 def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:

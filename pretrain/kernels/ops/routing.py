@@ -1,6 +1,7 @@
 """Sorts tokens by expert, and sums the experts' results back.
 
-slots [tokens, k] names each sorted row exactly once; -1 is a dropped choice. `gates` is fp32.
+slots [tokens, k] names each sorted row at most once; -1 is a dropped choice. A row that it does not name is
+padding, and may hold anything. `gates` is fp32.
 """
 
 from collections.abc import Iterator
@@ -76,7 +77,7 @@ class _Permute(Function):
 
 @op(plain_permute)
 def permute(x: Tensor, slots: Tensor, rows: int) -> Tensor:
-    """Row slots[t, k] of the result is x[t]. Each row is named once; -1 is a dropped choice."""
+    """Row slots[t, k] of the result is x[t]. No row is named twice; -1 is a dropped choice."""
     return _Permute.apply(x, slots, rows)
 
 

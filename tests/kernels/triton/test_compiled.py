@@ -8,7 +8,7 @@ import torch
 from pretrain.kernels.ops.attention import KernelOptions
 from pretrain.kernels.samples import ALIGNED
 from tests.support import triton
-from tests.support.triton import FP8, GROUPED, KERNELS, TARGETS, WITH_OPTIONS
+from tests.support.triton import FP8, FP8_PRODUCTS, GROUPED, KERNELS, TARGETS, WITH_OPTIONS
 
 pytest.importorskip("triton")
 ATTENTION = ["attention_forward", "attention_backward"]
@@ -94,11 +94,15 @@ def test_odd_sizes_compile(rows, width):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_89", "sm_90", "sm_100"])
-def test_the_fp8_casts_compile_to_the_hardwares_own(target):
+def test_the_fp8_casts_and_products_compile_to_the_hardwares_own(target):
     with triton.worker(triton.compile_for, target) as run:
         for size in [ALIGNED, (37, 83), (1, 1)] if target == "sm_90" else [ALIGNED]:
             binaries = run(triton.compiled, sorted(FP8), torch.bfloat16, *size)
             assert all(needs["shared"] <= TARGETS[target][1] for _, needs, _ in binaries)
+            products = run(triton.compiled, FP8_PRODUCTS, torch.bfloat16, *size)
+            assert_sound(products, target)
+            for kernel, _, assembly in products:
+                assert TENSOR_CORES.get(target, "mma.sync") in assembly, kernel
             source = "f16x2" if target == "sm_89" else "f32"  # there Triton goes through fp16
             for kind in "e4m3", "e5m2":
                 assert any(f"cvt.rn.satfinite.{kind}x2.{source}" in assembly for *_, assembly in binaries)

@@ -17,7 +17,9 @@ _SIDE = 128
 
 
 @triton.jit
-def _largest(X, Maxima, size, BLOCK: tl.constexpr):
+def _largest(X, Maxima, Rows, size, width, BLOCK: tl.constexpr):
+    if Rows is not None:
+        size = tl.load(Rows) * width
     largest = tl.zeros((BLOCK,), tl.float32)
     for block in range(tl.program_id(0), tl.cdiv(size, BLOCK), tl.num_programs(0)):
         at = span(tl.cast(block, tl.int64), BLOCK)
@@ -32,10 +34,12 @@ def _power_of_two(exponent):
 
 @triton.jit
 def _quantize(
-    X, Maxima, Plain, Transposed, Scale, Counts, height, width, padded_height, padded_width,
+    X, Maxima, Plain, Transposed, Scale, Counts, Rows, height, width, padded_height, padded_width,
     TOP_BITS: tl.constexpr, LEAST: tl.constexpr, SIDE: tl.constexpr,
 ):  # fmt: skip
     """Both layouts in one pass. A value of at most LEAST rounds to 0."""
+    if Rows is not None:
+        height = tl.load(Rows)
     largest = tl.maximum(tl.max(tl.load(Maxima + tl.arange(0, _MAXIMA))), _SMALLEST)
     exponent = (TOP_BITS - largest.to(tl.int32, bitcast=True)) >> 23
     rows, columns = span(program(1), SIDE)[:, None], span(program(0), SIDE)[None, :]
@@ -61,16 +65,28 @@ _LIMITS = {gradient: _limits(fp8.fp8_dtype(gradient)) for gradient in (False, Tr
 
 
 @TRITON.kernel
-def quantize(x: Tensor, maxima: Tensor | None, gradient: bool, counts: Tensor) -> Any:
+def quantize(
+    x: Tensor, maxima: Tensor | None, gradient: bool, counts: Tensor, rows: Tensor | None = None
+) -> Any:
     (height, width) = x.shape
     x = x.contiguous()
     if not x.numel() or blocks(height, _SIDE) > GRID_HEIGHT:
         return NotImplemented
     if maxima is None:
         maxima = x.new_empty(fp8.MAXIMA, dtype=torch.float32)
-        _largest[(fp8.MAXIMA,)](x, maxima, x.numel(), 8192, num_warps=8)
+        _largest[(fp8.MAXIMA,)](x, maxima, rows, x.numel(), width, 8192, num_warps=8)
     casts = fp8.empty_casts(x, maxima, gradient, counts)
     _quantize[blocks(width, _SIDE), blocks(height, _SIDE)](
-        x, maxima, *casts, counts, height, width, *casts[0].shape, *_LIMITS[gradient], _SIDE, num_warps=8
+        x,
+        maxima,
+        *casts,
+        counts,
+        rows,
+        height,
+        width,
+        *casts[0].shape,
+        *_LIMITS[gradient],
+        _SIDE,
+        num_warps=8,
     )
     return casts

@@ -116,7 +116,9 @@ def _grouped_gradient(
     for done in range(start, whole, STEP):
         total = tl.dot(Grad.load([done, top]).T, X.load([done, left]), total)
     # TMA adds. One program owns each element, so the result repeats bit for bit.
-    Total.atomic_add([expert + top // height * experts, top % height, left], total.reshape(1, ROWS, COLUMNS))
+    if start < end:  # in one chunk of an all-to-all, most experts have no rows
+        corner = [expert + top // height * experts, top % height, left]
+        Total.atomic_add(corner, total.reshape(1, ROWS, COLUMNS))
 
 
 @TMA.kernel
