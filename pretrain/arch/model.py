@@ -10,6 +10,7 @@ from pretrain.arch.layer import LayerSpec, Statistic, active_size, freeze, under
 from pretrain.arch.method import EMBEDDING, Method, block_count, methods_in, methods_of
 from pretrain.arch.plain import PlainSpec
 from pretrain.arch.specs import TensorSpec
+from pretrain.arch.teacher import teacher_config
 from pretrain.config import Config
 from pretrain.config.model import ModelConfig
 from pretrain.errors import UserError
@@ -127,4 +128,7 @@ def why_shapes_vary(config: Config) -> str | None:
     """What keeps the config's steps from being replayed as CUDA graphs."""
     if config.parallel.ep > 1 and config.parallel.expert_buffer == 0:
         return "with parallel.expert_buffer=0, the host reads how many tokens travel"
+    teacher = teacher_config(config)
+    if teacher and (reason := why_shapes_vary(teacher)):
+        return f"in the teacher, {reason}"
     return next(filter(None, (method.why_shapes_vary for method in methods_of(config.model))), None)

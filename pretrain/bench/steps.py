@@ -11,14 +11,13 @@ import torch
 
 from pretrain import kernels
 from pretrain.arch.fp8 import fp8_share
-from pretrain.arch.model import unit_flops
 from pretrain.bench.ops import time_ops
 from pretrain.comm.world import World
 from pretrain.config import Config
 from pretrain.console import table
 from pretrain.data.batch import Batch
 from pretrain.data.corpus import Corpus
-from pretrain.data.length import global_batch, tokens_through
+from pretrain.data.length import flops_per_token, global_batch, tokens_through
 from pretrain.data.loader import Loader, Origin
 from pretrain.engine.engine import Engine
 from pretrain.engine.fp8 import announce
@@ -95,7 +94,7 @@ def bench(
         steps["reference_step"], _ = _time_steps(plain, corpus, world, repeats)
         _release_memory()
     for timing in steps.values():
-        timing["mfu"] = timing["tokens_per_s"] * sum(unit_flops(config.model, config.data.seq_len)) / peak
+        timing["mfu"] = timing["tokens_per_s"] * flops_per_token(config)(config.data.seq_len) / peak
     return {
         "device": device_name(world.device),
         "ranks": world.size,

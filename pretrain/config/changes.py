@@ -35,6 +35,9 @@ def _defining(config: Config) -> dict[str, Any]:
         values |= {"data.train": None}
     values["plugins"] = [f"{short_name(name)} {hash:.12}" for name, hash in config.hashed_plugins]
     del values["plugin_hashes"]
+    distill = config.train.distill
+    if distill.checksum:
+        values["train.distill.teacher"] = f"{distill.teacher} {distill.checksum:.12}"
     return values
 
 
@@ -44,6 +47,8 @@ def changes(old: Config, new: Config) -> Changes:
     pairs = {key: (before.get(key), after.get(key)) for key in before | after}
     if old.plugin_hashes and old.plugin_hashes == new.plugin_hashes:  # the same code, under any name
         del pairs["plugins"]
+    if old.train.distill.checksum and old.train.distill.checksum == new.train.distill.checksum:  # likewise
+        del pairs["train.distill.teacher"]
     return {key: pair for key, pair in pairs.items() if not _same(*pair)}
 
 

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
+from pretrain.config.distill import DistillConfig
 from pretrain.config.methods import ObjectiveConfig
 from pretrain.config.roles import Role, keys_with
 from pretrain.config.section import Count, NonNegative, Positive, Section, Size, Text, Texts
@@ -51,6 +52,7 @@ class TrainConfig(Section):
     """Save and stop after this step, with the schedule unchanged. 0 saves the initial state.
     Not saved."""
     objective: ObjectiveConfig = ObjectiveConfig()
+    distill: Annotated[DistillConfig, Role.ONLY_TRAINING_READS] = DistillConfig()
 
     @property
     def micro_batch_size(self) -> int:

@@ -80,6 +80,7 @@ def _rules(config: Config) -> Iterator[tuple[object, str, list[str]]]:
     for kind in RECURRENT_KINDS:
         yield kind not in model.attention_kinds, f"model.attention has no {kind}", [f"model.{kind}"]
     yield not model.mtp, "model.mtp is false", ["model.mtp_loss"]
+    yield not config.train.distill.teacher, "train.distill.teacher is not set", ["train.distill"]
     yield objective == "next_token", "train.objective.name is next_token", ["train.objective.until"]
     yield "fim" not in data.transform_names, "no source has the transform fim", ["data.fim"]
     yield data.mix, "data.mix overrides it", ["data.train"]

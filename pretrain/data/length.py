@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from pretrain.arch.method import methods_of, model_at_step
 from pretrain.arch.model import parameter_count, unit_flops
+from pretrain.arch.teacher import teacher_config
 from pretrain.config import Config
 from pretrain.errors import UserError
 
@@ -67,7 +68,8 @@ def tokens_through(config: Config, step: int) -> int:
 
 
 def flops_per_token(config: Config) -> Callable[..., int]:
-    """By sequence length and step: the forward and backward passes, as MFU counts them."""
+    """By sequence length and step: the forward and backward passes, and a teacher's, as MFU counts them."""
+    teacher = teacher_config(config)
     changes = sorted(step for method in methods_of(config.model) for step in method.change_steps())
     known: dict[tuple[int, int], int] = {}
 
@@ -75,6 +77,7 @@ def flops_per_token(config: Config) -> Callable[..., int]:
         key = (length, bisect.bisect_right(changes, max(step, 1)))
         if key not in known:
             known[key] = sum(unit_flops(model_at_step(config.model, step), length))
+            known[key] += sum(unit_flops(teacher.model, length)) if teacher else 0
         return known[key]
 
     return per_token

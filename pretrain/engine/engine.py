@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from pretrain.arch.method import methods_in, stream_count
 from pretrain.arch.model import unit_specs
 from pretrain.arch.mup import initial_std
 from pretrain.arch.specs import TensorSpec, state_name
+from pretrain.arch.teacher import teacher_config
 from pretrain.comm.world import World
 from pretrain.config import Config
 from pretrain.console import log
@@ -30,6 +31,7 @@ from pretrain.engine.micro_batches import DeviceBatch, MicroBatch, Splitter
 from pretrain.engine.pieces import Piece
 from pretrain.engine.placement import Placement
 from pretrain.engine.runner import Runner
+from pretrain.engine.teacher import Teacher
 from pretrain.engine.trace import ROUNDING, Trace
 from pretrain.model.cache import KeyValueCache
 from pretrain.model.ends import Head
@@ -69,6 +71,7 @@ class Engine:
         self.state_dtype = torch.promote_types(self.dtype, torch.float32)
         sides = [side for spec in plan.specs.values() if spec.kind == "matrix" for side in spec.shape[-2:]]
         odd = any(size % 16 for size in (*sides, config.model.head_size, *config.data.seq_lens))
+        odd = odd or bool(config.train.distill.teacher)  # which has sizes of its own
         self.kernels = kernels.choose(
             config.train.kernels, world.device, self.dtype, config.train.deterministic, odd
         )
@@ -101,16 +104,27 @@ class Engine:
         self.units = {unit: build_unit(parts, units[unit]) for unit in plan.units_of(self.place.pp)}
         self._fp8_gathers = Fp8Gathers(self._buckets, self.units.values(), fp8)
         self.placement = Placement(plan, self.units.values(), world.device)
+        teacher = teacher_config(config)
+        self.teacher = Teacher(teacher, plan, world, self.dtype, in_place) if teacher else None
+        self._teacher_buckets = self.teacher.buckets if self.teacher else []
 
         pipeline = world.group("pp", plan.mesh.along("pp"))
         self._splitter = Splitter(
             plan, world.rank, self._axes.tp, self.everyone, world.device, self.state_dtype
         )
-        self._runner = Runner(plan, self.units, self._buckets, pipeline, self._new_hidden, self.timer)
+        self._runner = Runner(
+            plan, self.units, self._buckets, pipeline, self._new_hidden, self.timer, self.teacher
+        )
         hooks = [method.gradient_hook for method in methods_in(config)]
         self._gradient_hooks = [resolve(hook) for hook in hooks if hook]
         self.graphs = Graphs(config, world)
         self.expert_buffers = ExpertBuffers(plan, self.units.values(), world, self.graphs.enabled)
+        self._all_expert_buffers = [self.expert_buffers]  # the student's, and then a teacher's
+        if self.teacher:
+            layers = self.teacher.units.values()
+            self._all_expert_buffers.append(
+                ExpertBuffers(self.teacher.plan, layers, world, self.graphs.enabled)
+            )
         self._repeats = config.train.deterministic or world.device.type == "cpu"
         self.trace = Trace(self._repeats, world.device)
         self._peek_batch: Callable[[int], Batch | None] = lambda step: None
@@ -132,6 +146,8 @@ class Engine:
                     values = initial_values(shard.spec, piece.box, seed, std, threads.map)
                     piece.data.copy_(torch.from_numpy(values))
         self.copy_master_to_params()
+        if self.teacher and not self.teacher.has_weights:
+            self.teacher.draw_weights()
 
     def pieces(self) -> list[Piece]:
         """The master weights. After writing to them, call `copy_master_to_params`."""
@@ -168,29 +184,36 @@ class Engine:
 
     def forward_backward(self, batch: Batch) -> StepResult:
         device_batch = self._on_device(batch)
-        buffers = self.expert_buffers.for_step(batch)
+        buffers = self._buffers_for(batch)
         metrics = self._launch(batch.step, device_batch, buffers)
         self._prefetch(batch.step + 1)  # the device is busy until the read, so this costs no time
         result = metrics.read()
-        if buffers.overflow(result.most_sent):  # the passes begin by clearing all that they write
-            with self.graphs.paused():
-                metrics = self._launch(batch.step, device_batch, buffers._replace(capacity=0))
+        if any(map(Buffers.overflow, buffers, result.all_most_sent)):
+            exact = [sizes._replace(capacity=0) for sizes in buffers]
+            with self.graphs.paused():  # the passes begin by clearing all that they write
+                metrics = self._launch(batch.step, device_batch, exact)
             result = metrics.read()._replace(redone=True)
-        self.expert_buffers.follow(result.most_sent)
+        for expert_buffers, most_sent in zip(self._all_expert_buffers, result.all_most_sent, strict=False):
+            expert_buffers.follow(most_sent)
         self.placement.record(metrics)
         return result
 
     def accumulate(self, batch: Batch) -> StepMetrics:
         """For timing: launches a step's passes, with no read by the host and so no check for overflow."""
-        return self._launch(batch.step, self._on_device(batch), self.expert_buffers.for_step(batch))
+        return self._launch(batch.step, self._on_device(batch), self._buffers_for(batch))
 
-    def _launch(self, step: int, device_batch: DeviceBatch, buffers: Buffers) -> StepMetrics:
+    def _buffers_for(self, batch: Batch) -> list[Buffers]:
+        return [expert_buffers.for_step(batch) for expert_buffers in self._all_expert_buffers]
+
+    def _launch(self, step: int, device_batch: DeviceBatch, buffers: list[Buffers]) -> StepMetrics:
         """Forward and backward for all micro-batches."""
         passes = self._traced_passes if self.config.guard.replay else self._passes
         work = Capturable(FORWARD_BACKWARD, self, lambda inputs: passes(inputs[0]), self._reset_buckets)
         check = ReplayCheck(self._poison_gradients, self._digest, 0 if self._repeats else ROUNDING)
-        self.graphs.suspend(self.expert_buffers.are_exact)
-        with self.kernels.in_use(), self.expert_buffers.in_use(buffers):
+        self.graphs.suspend(any(expert_buffers.are_exact for expert_buffers in self._all_expert_buffers))
+        with self.kernels.in_use(), ExitStack() as stack:
+            for expert_buffers, sizes in zip(self._all_expert_buffers, buffers, strict=True):
+                stack.enter_context(expert_buffers.in_use(sizes))
             self._splitter.last_trained_step = step
             uncoded_buckets = self._codes.prepare()  # an input, so that a change captures the graph anew
             self._gather_frozen()
@@ -199,7 +222,7 @@ class Engine:
 
     def _gather_frozen(self) -> None:
         """Once after they are drawn or loaded, and outside the graph, which would repeat it at every step."""
-        for bucket in self._buckets:
+        for bucket in self._buckets + self._teacher_buckets:
             if bucket.stays_gathered:
                 bucket.wait_for_weights()
 
@@ -242,7 +265,7 @@ class Engine:
         return torch.stack([self.metrics.mean_loss(), *norms])
 
     def _reset_buckets(self) -> None:
-        for bucket in self._buckets:
+        for bucket in self._buckets + self._teacher_buckets:
             bucket.reset()
 
     def score(self, batch: Batch) -> Scores:

@@ -68,6 +68,9 @@ class ExpertBuffers:
         self._plan = plan
         self._config = plan.config
         self._world = world
+        self._travels = (
+            plan.mesh.ep > 1 and plan.config.model.moe.experts > 0
+        )  # `ep` may be for a teacher alone
         self._layers = [
             module for unit in units for module in unit.modules() if isinstance(module, MixtureOfExperts)
         ]
@@ -79,12 +82,12 @@ class ExpertBuffers:
     @property
     def are_exact(self) -> bool:
         """Whether the next step's host reads the sizes."""
-        return self._plan.mesh.ep > 1 and not self._policy.size
+        return self._travels and not self._policy.size
 
     def for_step(self, batch: Batch) -> Buffers:
         config = self._config
         mesh = self._plan.mesh
-        if mesh.ep == 1:
+        if not self._travels:
             return Buffers()
         rows = len(micro_batch_rows(batch.global_rows, config.train.micro_batch_size, mesh.dp, 0)[0])
         tokens = rows * padded_length(batch.tokens.shape[1] - 1, config, mesh) // mesh.cp

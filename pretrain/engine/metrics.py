@@ -11,11 +11,14 @@ from torch import Tensor
 
 from pretrain import kernels
 from pretrain.arch.feed_forward import MOST_SENT
+from pretrain.arch.layer import Statistic
 from pretrain.arch.model import statistics_of
 from pretrain.comm.group import Group
 from pretrain.config import Config
 from pretrain.engine.micro_batches import MicroBatch
 from pretrain.errors import UserError
+
+TEACHER_SENT = "teacher_sent"  # `MOST_SENT` over all of a teacher's layers, which it reports as unit 0
 
 
 class HostState(NamedTuple):
@@ -38,6 +41,11 @@ class StepResult(NamedTuple):
     hosts: HostState = HostState()
     most_sent: int = 0  # the most rows that an expert-parallel rank had for another, in any layer
     redone: bool = False  # whether that overflowed the buffers
+    teacher_most_sent: int = 0
+
+    @property
+    def all_most_sent(self) -> tuple[int, int]:
+        return self.most_sent, self.teacher_most_sent
 
 
 class StepMetrics:
@@ -46,6 +54,10 @@ class StepMetrics:
         self._counts_loss = counts_loss
         sources = len(config.data.source_names)
         self._sizes: dict[object, int] = {"squares": 1, "loss": sources, "tokens": sources}
+        if config.train.distill.teacher:
+            self._sizes["divergence"] = 1
+        if config.train.distill.teacher and config.parallel.ep > 1:
+            self._statistics[TEACHER_SENT, -1] = Statistic(1, None, "max")
         # The sums come first, and then any maxima, which start from 0.
         self._sizes |= {
             key: statistic.size for key, statistic in self._statistics.items() if statistic.reduce == "sum"
@@ -94,6 +106,8 @@ class StepMetrics:
             by_row = statistics["losses"].view_as(targets).double().sum(1)
             self._parts["loss"] += by_row.where(is_source, 0).sum(1)
             self._parts["tokens"] += ((targets >= 0).sum(1) * is_source).sum(1)
+            if "divergences" in statistics:
+                self._parts["divergence"] += statistics["divergences"].double().sum()
 
     def add_squares(self, squares: Tensor) -> None:
         self._parts["squares"] += squares
@@ -124,7 +138,10 @@ class StepMetrics:
         losses = parts["loss"].tolist()
         tokens = parts["tokens"].tolist()
         loss = sum(losses) / max(sum(tokens), 1)
+        if "divergence" in parts and sum(tokens):
+            statistics["distill_loss"] = parts["divergence"].item() / sum(tokens)
         norm = math.sqrt(parts["squares"])
         sent = [int(parts[key]) for key in self._statistics if key[0] == MOST_SENT]
         host_state = HostState(*map(int, hosts.tolist()))
-        return StepResult(loss, norm, losses, tokens, statistics, host_state, max(sent, default=0))
+        result = StepResult(loss, norm, losses, tokens, statistics, host_state, max(sent, default=0))
+        return result._replace(teacher_most_sent=int(parts.get((TEACHER_SENT, -1), 0)))

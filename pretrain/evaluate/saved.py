@@ -42,6 +42,7 @@ def with_stored_model(config: Config, source: str, reader: Reader) -> Config:
     )
     if reader.tokenizer and (config.data.tokenizer or "").startswith("bpe:"):
         config = config.derive({"data.tokenizer": None})  # trained again, it could give other ids
+    config = config.derive({"train.distill": {}})  # a trained student needs no teacher
     return resolve_init_from(config.replace({"model.init_from": source}), same_layers=True)
 
 

@@ -38,6 +38,7 @@ from pretrain.data.corpus import absolute_paths
 from pretrain.errors import UserError
 from pretrain.evaluate.tasks import is_task_file
 from pretrain.plugins.trust import check_stored_task_file
+from pretrain.preflight.teacher import with_teacher
 from pretrain.run.history import History
 from pretrain.run.start import Start
 
@@ -64,6 +65,9 @@ class Inherited(NamedTuple):
 
 
 def inherit(config: Config, start: Start, recorded: History | None) -> Inherited:
+    config = with_teacher(
+        config, recorded.segments[-1].settings if recorded and start.kind == "resume" else None
+    )
     if start.kind == "resume":
         return _from_own_checkpoint(config, start.source, recorded)
     config = with_environment_defaults(config)
@@ -75,6 +79,7 @@ def inherit(config: Config, start: Start, recorded: History | None) -> Inherited
 
 def inherit_without_run(config: Config) -> Inherited:
     """For commands that ignore `run.dir`. A saved config has its parent's keys, and may outlive it."""
+    config = with_teacher(config, to_train=False)
     if config.checkpoint.load and config.level_of("checkpoint.load") > Level.SAVED:
         return _from_parent(config, config.checkpoint.load)
     return Inherited(with_model_defaults(resolve_init_from(config)))

@@ -4,7 +4,7 @@ The stages, in order:
 
 1. Paths become absolute, so that the saved config works from any folder.
 2. `run/start.py` decides whether the run is fresh, imports weights, branches or resumes.
-3. `inherit.py` fills in what the source model, or the run so far, decides.
+3. `inherit.py` fills in what the source model, the teacher (`teacher.py`) or the run so far decides.
 4. `tokenizer.py` opens the tokenizer.
 5. `changes.py` compares the config with the checkpoint's, and refuses what may not differ.
 6. The corpus is tokenized, and its files are compared with those that the run has read.
@@ -25,6 +25,7 @@ from pretrain.config.defaults import say_if_rate_is_default, stuck_weights
 from pretrain.config.unused import unused_keys
 from pretrain.console import log
 from pretrain.convert.init_from import fetch_weights, say_if_not_exportable
+from pretrain.convert.teacher import secure_teacher
 from pretrain.data.corpus import Corpus, absolute_paths, open_corpus
 from pretrain.data.loader import Origin
 from pretrain.data.migrations import read_differently
@@ -35,6 +36,7 @@ from pretrain.evaluate.tasks import check_fewshot_fits, check_tasks, is_task_fil
 from pretrain.planner.auto import with_kept_keys
 from pretrain.preflight import changes as rules
 from pretrain.preflight.inherit import inherit, inherit_without_run
+from pretrain.preflight.teacher import with_teachers_ids
 from pretrain.preflight.tokenizer import with_tokenizer
 from pretrain.run.directory import RunDirectory
 from pretrain.run.epochs import warn_of_new_epochs
@@ -87,6 +89,7 @@ class Job:
 def resolve(config: Config, world_size: int, ask: AskForHelp | None = None) -> Job:
     reviewed = review(config, world_size)
     keep_source(reviewed.start)
+    secure_teacher(reviewed.config)
     reviewed, corpus = _open_data(config, world_size, reviewed, ask)
     config = reviewed.config
     steps = reviewed.total_steps
@@ -161,6 +164,7 @@ def _review_start(config: Config, world_size: int, recorded: History | None) -> 
     inherited = inherit(with_kept_keys(config), start, recorded)
     check_layout(inherited.config, world_size)  # ahead of the tokenizer, which may take a while to train
     config, tokenizer = with_tokenizer(inherited.config, inherited.tokenizer_dir)
+    config = with_teachers_ids(config, tokenizer)
     check_globs(config)
 
     manifest = inherited.manifest

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from pretrain.config.origins import flatten
 from pretrain.config.training import LENGTH_KEYS
 from pretrain.console import printable, short
 from pretrain.report import goodput, groups
@@ -237,8 +236,8 @@ def _differences(runs: Sequence[RunSummary]) -> str:
     def shown(value: object) -> str:
         return _text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
-    configs = [dict(flatten(run.result.config.to_dict())) for run in runs]
-    keys = dict.fromkeys(key for config in configs for key in config if key != "run.dir")
+    configs = [run.result.values for run in runs]
+    keys = dict.fromkeys(key for config in configs for key in config)
     rows = [[_text(key), *(shown(config.get(key)) for config in configs)] for key in keys]
     head = ["Key", *(_key(style, run.name) for style, run in _styled(runs))]
     if len(runs) == 1:

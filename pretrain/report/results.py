@@ -43,7 +43,13 @@ class Result:
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        return {key: value for key, value in flatten(self.config.to_dict()) if key != "run.dir"}
+        values = flatten(self.config.to_dict())
+        shown = {
+            key: value for key, value in values if not covers(["run.dir", "train.distill.resolved"], key)
+        }
+        if resolved := self.config.train.distill.resolved:  # one name may have meant two checkpoints
+            shown["train.distill.teacher"] = resolved.source
+        return shown
 
     @cached_property
     def tokenizer_id(self) -> object:

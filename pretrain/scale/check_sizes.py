@@ -45,6 +45,7 @@ def sized(config: Config, axis: str, size: int) -> Config:
     changes: dict[str, Any] = {
         **method_changes(model, lambda method: method.after_training()),
         "model.init_from": None,
+        "train.distill": {},
         "parallel": {},
         "data.seq_len": min(LENGTH, config.data.seq_len),
         "data.stages": [],

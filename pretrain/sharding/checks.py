@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 
 from pretrain.arch.method import methods_in
+from pretrain.arch.teacher import teacher_config
 from pretrain.config import Config
 from pretrain.config.model import divisors
 from pretrain.errors import UserError
@@ -14,6 +15,20 @@ AXES = ("tp", "cp", "pp", "ep")
 
 
 def layout_problem(config: Config, world_size: int) -> str | None:
+    """A teacher has the student's layout. Where only one of the two has experts, `ep` splits those."""
+    if not (teacher := teacher_config(config)):
+        return _model_problem(config, world_size)
+    if teacher.model.moe.experts and not config.model.moe.experts:
+        config = with_parallel(config, ep=1)
+    elif not teacher.model.moe.experts:
+        teacher = with_parallel(teacher, ep=1)
+    if problem := _model_problem(config, world_size):
+        return problem
+    problem = _model_problem(teacher, world_size)
+    return problem and f"For the model of train.distill.teacher, {problem}"
+
+
+def _model_problem(config: Config, world_size: int) -> str | None:
     model = config.model
     parallel = config.parallel
     tp, cp, pp, ep = (getattr(parallel, axis) for axis in AXES)
@@ -72,8 +87,10 @@ def working_layouts(config: Config, world_size: int) -> Iterator[Config]:
     """Every choice of the four axes that works, with `interleave` and `shard_size` lowered to suit."""
     model = config.model
     parallel = config.parallel
+    teacher = (teacher_config(config) or config).model
+    experts = model.moe.experts or teacher.moe.experts or 1
     for tp in divisors(math.gcd(world_size, model.heads)):
-        for pp, ep in itertools.product(divisors(world_size // tp), divisors(model.moe.experts or 1)):
+        for pp, ep in itertools.product(divisors(world_size // tp), divisors(experts)):
             for cp in divisors(world_size // (tp * pp)):
                 interleave = max(1, min(parallel.interleave, model.layers // pp))
                 shard_size = parallel.shard_size and math.gcd(parallel.shard_size, world_size // (tp * pp))

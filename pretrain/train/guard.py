@@ -13,6 +13,7 @@ from pretrain.config.changes import changes, covers
 from pretrain.config.run import GuardConfig
 from pretrain.engine.metrics import HostState, StepResult
 from pretrain.run.signals import Signals, Stop
+from pretrain.train.callbacks import Callbacks
 from pretrain.train.logging.metrics import peak_memory
 from pretrain.train.spikes import culprit, worst_rows
 from pretrain.train.state import Diverged, Run
@@ -102,6 +103,15 @@ class Guard:
         if save:
             self._last_save = time.monotonic()
         return StepDecision(action == "update", save, self.stop, cause if action == "rollback" else None)
+
+    def heeds(self, callbacks: Callbacks) -> bool:
+        """Whether a callback stops the run here. That outranks a preemption, which would be requeued."""
+        run = self.run
+        if run.progress.step < run.total_steps and (reason := callbacks.agreed_stop(run.world.host)):
+            self.stop = Stop.REQUESTED
+            run.note("stop", run.progress.step, reason)
+            return True
+        return False
 
     def _judge(self, step: int, result: StepResult) -> tuple[str, str]:
         loss = result.loss

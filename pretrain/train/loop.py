@@ -17,6 +17,8 @@ def train(run: Run, guard: Guard, metrics: Metrics, callbacks: Callbacks) -> Non
     replay = Replay(run)
     optimizer = run.optimizer
     run.engine.prefetch_from(run.peek_batch)
+    if guard.heeds(callbacks):
+        return
     for step in run.remaining_steps():
         if step == 1:
             metrics.record_initial(validate(run, 0))
@@ -38,5 +40,5 @@ def train(run: Run, guard: Guard, metrics: Metrics, callbacks: Callbacks) -> Non
             with metrics.saving():
                 run.save()
             callbacks.saving(step)
-        if decision.stop:
+        if guard.heeds(callbacks) or decision.stop:
             break

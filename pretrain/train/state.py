@@ -18,6 +18,7 @@ from pretrain.comm.world import World
 from pretrain.config.private import shareable
 from pretrain.console import log
 from pretrain.convert.init_from import inheritance, load_weights
+from pretrain.convert.teacher import load_teacher
 from pretrain.data.batch import Batch
 from pretrain.data.length import flops_per_token, global_batch, sequence_length
 from pretrain.data.loader import Loader, Origin
@@ -69,6 +70,8 @@ class Run:
         self.flops_per_token = flops_per_token(self.config)
         self.last_step_time = self.directory.last_step_time() if self.is_leader else None  # of an earlier job
         self.engine = Engine(self.config, world)
+        if self.engine.teacher:
+            load_teacher(self.config, self.engine.teacher, world)
         self.optimizer = Optimizer(self.engine)
         self.saver = Saver(
             world,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from pretrain.arch.method import block_count, method_changes
+from pretrain.arch.teacher import with_changed_teacher
 from pretrain.comm.strict import CollectiveChecker
 from pretrain.comm.world import World
 from pretrain.config import Config
@@ -192,6 +193,7 @@ def _compare(ours: _Trainee, after_step: Callable[[], None] = lambda: None) -> C
 
 def without_hard_choices(config: Config) -> Config:
     """Rounding can flip a token's choice of expert or tape entry, so below fp64 it takes all, or none."""
+    config = with_changed_teacher(config, without_hard_choices)
     top_k = config.model.moe.experts or config.model.moe.top_k
     unlimited = {"model.moe.capacity": None, "model.moe.eval_capacity": None, "model.moe.top_k": top_k}
     unlimited["model.moe.top_groups"] = config.model.moe.groups

@@ -7,6 +7,7 @@ from pretrain.arch.fp8 import suits_fp8
 from pretrain.arch.layer import smaller
 from pretrain.arch.method import method_changes
 from pretrain.arch.model import plain_layers, unit_specs
+from pretrain.arch.teacher import with_changed_teacher
 from pretrain.arch.traits import value_of
 from pretrain.config import Config
 from pretrain.config.section import as_list
@@ -28,6 +29,7 @@ _MLA_WIDTHS = (
 
 def shrink(config: Config, world_size: int) -> Config:
     """Head counts, ties, flags and every remainder stay. Widths, depth, lengths and the batch shrink."""
+    config = with_changed_teacher(config, lambda teacher: shrink(teacher, world_size))
     model = config.model
     mesh = Mesh.of(config, world_size)
     seq_len = smaller(config.data.seq_len, 32, padded_length(1, config, mesh))

@@ -9,6 +9,7 @@ from pretrain.config import Config, unchosen
 from pretrain.config.plugins import refuse_unlisted, reloaded
 from pretrain.config.private import may_hold_credential
 from pretrain.convert.init_from import fetch_weights
+from pretrain.convert.teacher import secure_teacher
 from pretrain.data.cache import Cache
 from pretrain.data.corpus import fetch_from_hub
 from pretrain.data.length import total_steps
@@ -69,6 +70,7 @@ def submit(config: Config, after: int | None = None) -> int:
     fetch_from_hub(config)
     if config.model.init_from and not list_checkpoints(directory.path):
         fetch_weights(config.model.init_from)
+    secure_teacher(config)
     script = directory.path / SCRIPT
     written = [directory.config_file, directory.path / unchosen.FILE_NAME, directory.status_file, script]
     with _undone_on_failure(directory.path, written):

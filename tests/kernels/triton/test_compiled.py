@@ -58,6 +58,8 @@ def test_aligned_samples_take_few_binaries_and_keep_vector_loads():
     """The vocabulary of these samples is odd, and their heads are some of a joined projection."""
     most = {
         "loss_and_gradient_": 1,
+        "soft_statistics": 1,
+        "distilled_gradient_": 1,
         "norm_rope_forward_": 3,
         "swiglu_backward": 1,
         "attention_forward": 2,

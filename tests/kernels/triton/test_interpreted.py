@@ -56,6 +56,9 @@ def test_the_start_up_check_passes_a_sound_kernel(run, name):
         ("logit_gradient_", 3, 8193),
         ("loss_and_gradient_", 3, 2 * 8192 + 3),
         ("loss_and_gradient_", 3, 8193),  # the padding alone is in the last block
+        ("soft_statistics", 3, 6200),
+        ("soft_statistics", 1, 3072),  # the teacher's columns fill one block
+        ("distilled_gradient_", 3, 6200),
         ("dropout_add_forward", 2, 2**15 + 5),
         ("add_rms_norm_forward", 3, 5001),
         ("norm_rope_forward_", 2, 1201),  # several programs share a token's heads
