@@ -11,7 +11,9 @@ from pretrain import kernels
 from pretrain.arch.method import BatchField, methods_of
 from pretrain.arch.model import plain_layers
 from pretrain.arch.rope import rotation
+from pretrain.arch.teacher import teacher_config
 from pretrain.comm.group import Group
+from pretrain.config.model import ModelConfig
 from pretrain.data.batch import Batch
 from pretrain.model.inputs import Extras, Inputs
 from pretrain.model.randomness import dropout_keys
@@ -24,6 +26,7 @@ class MicroBatch(NamedTuple):
     inputs: Inputs
     rows: Tensor  # [rows], in the global batch; a padding row is 0, and has no targets
     sources: Tensor  # [rows]
+    teacher_inputs: Inputs | None = None  # in distillation
 
 
 class DeviceBatch(NamedTuple):
@@ -43,6 +46,7 @@ class DeviceBatch(NamedTuple):
     sources: Tensor
     positions: Tensor
     rope_tables: dict[str, Tensor]  # by their names in `Inputs`
+    teacher_rope_tables: dict[str, Tensor] | None  # None: no teacher runs
     counts: Tensor  # of the global batch: scored tokens, and rows
     count_is_local: bool  # whether the first count is only this rank's term
     global_rows: int
@@ -66,18 +70,23 @@ class Splitter:
         self._device = device
         self._sum_dtype = sum_dtype
         self._methods = methods_of(plan.config.model)
-        self._rotary = functools.lru_cache(maxsize=2)(self._make_rotary)
+        self._teacher = teacher_config(plan.config)
+        self._teacher_flags = _trained_flags(self._teacher.model) if self._teacher else {}
+        self._rotary = functools.lru_cache(maxsize=3)(self._make_rotary)
         self._has_plain_layers = bool(plain_layers(plan.config.model))
         self.last_trained_step = 0  # evaluation takes the model as it was then
 
     def _put(self, values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
         return kernels.to_device(values, self._device, dtype)
 
-    def _make_rotary(self, length: int, seq_len: int) -> tuple[np.ndarray, Tensor, dict[str, Tensor]]:
+    def _make_rotary(
+        self, length: int, seq_len: int, of_teacher: bool = False
+    ) -> tuple[np.ndarray, Tensor, dict[str, Tensor]]:
         """This rank's positions, on the host and on the device, and RoPE's tables at them."""
         chunks = zigzag(length, self._mesh.cp, self._place.cp)
         positions = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in chunks])
-        tables = rotation(self._config.model, positions, seq_len)
+        config = self._teacher if self._teacher and of_teacher else self._config
+        tables = rotation(config.model, positions, seq_len)
         on_device = {name: self._put(table, self._sum_dtype) for name, table in tables.items()}
         return positions, self._put(positions, torch.int32), on_device
 
@@ -93,6 +102,7 @@ class Splitter:
         seq_len = batch.tokens.shape[1] - 1
         length = padded_length(seq_len, config, self._mesh)
         positions, device_positions, rope_tables = self._rotary(length, seq_len)
+        teacher_rope_tables = self._rotary(length, seq_len, True)[2] if self._teacher and training else None
 
         def local(values: np.ndarray, padding: int) -> np.ndarray:
             """[rows, seq_len] -> this rank's positions, with one padding row after the others."""
@@ -135,6 +145,7 @@ class Splitter:
             sources=self._put(np.append(batch.sources, 0)),
             positions=device_positions,
             rope_tables=rope_tables,
+            teacher_rope_tables=teacher_rope_tables,
             counts=self._put(np.array([scored_tokens, batch.global_rows])),
             count_is_local=count_is_local,
             global_rows=batch.global_rows,
@@ -165,8 +176,16 @@ class Splitter:
                 flags=batch.flags,
                 **batch.rope_tables,  # type: ignore[arg-type]
             )
-            micro_batches.append(MicroBatch(inputs, batch.rows[rows], batch.sources[rows]))
+            teacher_inputs = self._teacher_inputs(inputs, batch.teacher_rope_tables)
+            micro_batches.append(MicroBatch(inputs, batch.rows[rows], batch.sources[rows], teacher_inputs))
         return micro_batches
+
+    def _teacher_inputs(self, inputs: Inputs, rope_tables: dict[str, Tensor] | None) -> Inputs | None:
+        """The same tokens and masks, as in an evaluation of the teacher."""
+        if rope_tables is None:
+            return None
+        inputs = inputs._replace(dropout_keys=None, row_keys=None, fields={}, flags=self._teacher_flags)
+        return inputs._replace(**{"local_cos": None, "local_sin": None} | rope_tables)  # type: ignore[arg-type]
 
     def _loss_weights(self, batch: DeviceBatch) -> tuple[Tensor, Tensor]:
         """Every rank divides by the global counts, so gradients are plain sums, never means of means."""
@@ -177,3 +196,8 @@ class Splitter:
             counts[:1].floor_divide_(self._mesh.size // self._mesh.dp)  # so many ranks have the same rows
         token_weight, sequence_weight = 1 / counts.clamp(min=1).to(self._sum_dtype)
         return token_weight, sequence_weight
+
+
+def _trained_flags(model: ModelConfig) -> dict[str, int]:
+    """Those of a stored model, which follows no schedule."""
+    return {name: flag for method in methods_of(model) for name, flag in method.step_flags(0, False).items()}

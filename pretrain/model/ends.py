@@ -4,8 +4,9 @@ from torch import Tensor, nn
 
 from pretrain import kernels
 from pretrain.arch.method import EMBEDDING, block_count
+from pretrain.kernels.ops.distillation import TeacherLogits
 from pretrain.model.inputs import Inputs
-from pretrain.model.losses import training_loss
+from pretrain.model.losses import distillation_loss, training_loss
 from pretrain.model.parts import Parts
 from pretrain.model.streams import residual_stream
 
@@ -51,6 +52,7 @@ class Head(nn.Module):
         )
         self.softcap = model.logit_softcap
         self.loss = training_loss(parts.config)
+        self.distillation = distillation_loss(parts.config)
 
     def forward(self, streams: Tensor, inputs: Inputs) -> None:
         self.score(self.stream.reduce(streams), inputs)
@@ -59,11 +61,21 @@ class Head(nn.Module):
         """Nothing follows it: its loss, and each token's score, go to the extras."""
         hidden = self.tp.all_gather_seq(self._normed(x))
         targets = inputs.targets.flatten()
+        loss = self.loss
+        if self.distillation and inputs.teacher:
+            loss = self.distillation.taught_by(inputs.teacher)
         result = kernels.head_loss(
-            hidden, self.weight, targets, inputs.token_weight, self.loss, self.shard, unscaled=True
+            hidden, self.weight, targets, inputs.token_weight, loss, self.shard, unscaled=True
         )
         inputs.extras.add_loss(result.objective)
         inputs.extras.statistics |= {"losses": result.losses, "is_top": result.is_top}
+        if inputs.teacher:
+            inputs.extras.statistics["divergences"] = result.statistics[-1].where(targets >= 0, 0)
+
+    def as_teacher(self, streams: Tensor) -> TeacherLogits:
+        """The student's head multiplies these out, a chunk at a time."""
+        hidden = self.tp.all_gather_seq(self._normed(self.stream.reduce(streams)))
+        return TeacherLogits(hidden, self.weight, self.softcap)
 
     def logits(self, streams: Tensor) -> Tensor:
         hidden = self._normed(self.stream.reduce(streams))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from pretrain.kernels import Sparsity
+from pretrain.kernels.ops.distillation import TeacherLogits
 from pretrain.model.cache import KeyValueCache
 
 
@@ -51,6 +52,7 @@ class Inputs(NamedTuple):
     local_sin: Tensor | None = None
     padding: int = 0  # positions that the layout has added at the end of each whole sequence
     row_keys: Tensor | None = None  # [rows] int64, in training: they seed a plain module's dropout
+    teacher: TeacherLogits | None = None  # for the head, in distillation
 
 
 Layer = Callable[[Tensor, Inputs], Tensor]

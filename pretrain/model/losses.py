@@ -3,8 +3,10 @@
 import torch
 
 from pretrain import kernels
+from pretrain.arch.teacher import compared_ids
 from pretrain.config import Config
 from pretrain.errors import UserError
+from pretrain.kernels.ops.distillation import Distillation, DistilledCrossEntropy
 from pretrain.registry import LOSSES
 
 
@@ -32,3 +34,21 @@ def training_loss(config: Config) -> kernels.ChunkLoss:
     if not LOSSES.plugin_of(config.train.loss):
         return kernels.CrossEntropy(z_loss, softcap)
     return kernels.TokenLoss(LOSSES[config.train.loss], z_loss, softcap)
+
+
+def distillation_loss(config: Config) -> Distillation | None:
+    """`train.loss`, mixed with the divergence from the teacher's distribution."""
+    distill = config.train.distill
+    if not distill.teacher:
+        return None
+    z_loss = config.train.z_loss
+    softcap = config.model.logit_softcap
+    soft = distill.weight, distill.temperature, compared_ids(config), softcap
+    if not LOSSES.plugin_of(config.train.loss):
+        return DistilledCrossEntropy(z_loss, *soft)
+    plugin = LOSSES[config.train.loss]
+
+    def weighted(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return (1 - distill.weight) * plugin(logits, targets)
+
+    return Distillation(kernels.TokenLoss(weighted, z_loss, softcap), *soft)

@@ -1,8 +1,8 @@
-"""Users' code that observes a run. It runs on rank 0 only, and cannot steer the loop."""
+"""Users' code that observes a run, and may stop it. It runs on rank 0 only."""
 
 import inspect
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pretrain.checkpoint.catalog import checkpoint_dir
 from pretrain.config import Config
@@ -10,11 +10,19 @@ from pretrain.config.plugins import in_force
 from pretrain.errors import UserError
 from pretrain.registry import CALLBACKS
 
+if TYPE_CHECKING:
+    from pretrain.comm.group import Group
+
 
 class Callback:
     """Override any of the hooks. Each start of a run makes a new instance, with no arguments."""
 
     config: Config  # set before `on_start`
+    _stop_reason: str | None = None
+
+    def stop(self, reason: str = "") -> None:
+        """From any hook: all ranks save and stop before the next step. The run can be resumed."""
+        self._stop_reason = str(reason)
 
     def on_start(self, step: int) -> None:
         """Before the first step of this start. `step` steps are trained already."""
@@ -36,6 +44,7 @@ class Callbacks:
         self._run_dir = config.run.dir
         self._saving = list[int]()
         self._latest: int | None = None
+        self._may_stop = True  # until the ranks have heard that the leader has no callback
         self._all = {name: _made(name) for name in in_force(config, CALLBACKS)} if is_leader else {}
         for callback in self._all.values():
             callback.config = config
@@ -49,6 +58,18 @@ class Callbacks:
         for name, callback in self._all.items():
             callback.on_step(copied := dict(line))
             line |= {str(key): _plain(name, key, value) for key, value in copied.items() if key not in line}
+
+    def agreed_stop(self, hosts: "Group") -> str | None:
+        """Why a callback stops the run, on every rank. A run without callbacks asks only once."""
+        if not self._may_stop:
+            return None
+        reasons = [
+            f"The callback {name} stops the run. {callback._stop_reason}".strip()
+            for name, callback in self._all.items()
+            if callback._stop_reason is not None
+        ]
+        self._may_stop, reasons = hosts.broadcast_json([bool(self._all), reasons])
+        return " ".join(reasons) or None
 
     def saving(self, step: int) -> None:
         """A save has begun in the background."""

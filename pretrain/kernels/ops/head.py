@@ -24,6 +24,7 @@ class HeadLoss(NamedTuple):
     objective: Tensor  # `scale` times the sum of the scored tokens' losses
     losses: Tensor  # each token's cross-entropy, detached; 0 where the target is -1
     is_top: Tensor  # whether the target has the largest logit
+    statistics: Tensor  # the loss's own, detached: [statistics, tokens]
 
 
 class _Problem(NamedTuple):
@@ -38,7 +39,8 @@ def _summarise(statistics: Tensor, targets: Tensor, scale: Tensor, loss: ChunkLo
     scored = targets >= 0
     cross_entropy = token_cross_entropy(statistics, scored)
     objective = scale * loss.total(statistics, cross_entropy, scored)
-    return HeadLoss(objective, cross_entropy.detach(), scored & (statistics[2] >= statistics[0]))
+    is_top = scored & (statistics[2] >= statistics[0])
+    return HeadLoss(objective, cross_entropy.detach(), is_top, statistics.detach())
 
 
 def plain_head_loss(
@@ -57,10 +59,10 @@ def plain_head_loss(
 def _chunked(
     hidden: Tensor, weight: Tensor, problem: _Problem, grads: tuple[Tensor, Tensor | None] | None
 ) -> HeadLoss:
-    """If `grads` is given, fills the first with hidden's gradient and adds the weight's to the second."""
+    """If `grads` is given, fills the first with hidden's gradient, and adds the weight's to any second."""
     targets, scale, loss, shard, columns = problem
     tokens = hidden.shape[0]
-    chunk = CHUNK_TOKENS.get(hidden.device.type, CHUNK_TOKENS["cuda"])
+    chunk = CHUNK_TOKENS.get(hidden.device.type, CHUNK_TOKENS["cuda"]) // loss.logit_copies
     buffer = hidden.new_empty(min(chunk, tokens), weight.shape[0])
     statistics = hidden.new_empty(loss.statistic_count, tokens, dtype=accumulation_dtype(hidden.dtype))
     local_targets = targets.long() - shard.first_id
@@ -69,18 +71,21 @@ def _chunked(
         rows = slice(start, start + chunk)
         logits = buffer[: tokens - start]
         matmul_into_(logits, hidden[rows], weight.T, False)
+        chunk_loss = loss.of_rows(rows)
         if grads is None:
-            statistics[:, rows] = loss.measure(logits[:, :columns], local_targets[rows], shard)
+            statistics[:, rows] = chunk_loss.measure(logits[:, :columns], local_targets[rows], shard)
             continue
-        statistics[:, rows] = loss.gradient_(logits, columns, local_targets[rows], weights[rows], shard)
+        statistics[:, rows] = chunk_loss.gradient_(logits, columns, local_targets[rows], weights[rows], shard)
         matmul_into_(grads[0][rows], logits, weight, False)
         if grads[1] is not None:  # or else the weight is frozen
             matmul_into_(grads[1], logits.T, hidden[rows], True)
     return _summarise(statistics, targets, scale, loss)
 
 
-def _padded(rows: Tensor, padding: int) -> Tensor:
-    return with_rows(rows, len(rows) + padding) if padding else rows
+def padded_weight(rows: Tensor, shard: VocabularyShard) -> Tensor:
+    """A head's weight or its gradient, with the rows of zeros after it where the device wants them."""
+    is_padded = shard.padding and rows.device.type in WANTS_PADDING
+    return with_rows(rows, len(rows) + shard.padding) if is_padded else rows
 
 
 class _HeadLoss(Function):
@@ -88,26 +93,26 @@ class _HeadLoss(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, problem: _Problem, padding: int, unscaled: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, problem: _Problem, unscaled: bool
     ) -> tuple[Tensor, ...]:
         grad_hidden = hidden.new_empty(hidden.shape)
         bucket = bucket_of(weight) if unscaled else None
-        weight = _padded(weight, padding)
-        total = grad_weight = None
-        if ctx.needs_input_grad[1]:
-            total, grad_weight = gradient_sum(None if bucket is None else _padded(bucket, padding), weight)
+        bucket = None if bucket is None else padded_weight(bucket, problem.shard)
+        weight = padded_weight(weight, problem.shard)
+        is_trained = ctx.needs_input_grad[1]
+        total, grad_weight = gradient_sum(bucket, weight) if is_trained else (None, None)
         result = _chunked(hidden, weight, problem, (grad_hidden, total))
         ctx.save_for_backward(grad_hidden, None if grad_weight is None else grad_weight[: problem.columns])
-        ctx.mark_non_differentiable(result.losses, result.is_top)
+        ctx.mark_non_differentiable(result.losses, result.is_top, result.statistics)
         ctx.unscaled = unscaled
-        return result.objective, result.losses, result.is_top
+        return tuple(result)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         grads = ctx.saved_tensors
         if not ctx.unscaled:
             grads = [None if tensor is None else grad * tensor for tensor in grads]
-        return *grads, None, None, None
+        return *grads, None, None
 
 
 @op(plain_head_loss)
@@ -127,7 +132,6 @@ def head_loss(
     gradient at once, with no second copy.
     """
     problem = _Problem(targets, scale, loss, shard, len(weight))
-    padding = shard.padding if hidden.device.type in WANTS_PADDING else 0
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        return HeadLoss(*_HeadLoss.apply(hidden, weight, problem, padding, unscaled))
-    return _chunked(hidden, _padded(weight, padding), problem, None)
+        return HeadLoss(*_HeadLoss.apply(hidden, weight, problem, unscaled))
+    return _chunked(hidden, padded_weight(weight, shard), problem, None)

@@ -6,7 +6,7 @@ whole vocabulary: the largest logit, the log-sum-exp, the target's logit, and wh
 """
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +36,11 @@ class ChunkLoss:
     """A loss gives `statistics` and `total`. It may override the other two with fused kernels."""
 
     statistic_count = 3
+    logit_copies = 1  # buffers of a chunk's size that it holds; the chunks shrink to match
+
+    def of_rows(self, rows: slice) -> Self:
+        """The loss for some of its tokens, where it has inputs of its own for each."""
+        return self
 
     def statistics(self, logits: Tensor, targets: Tensor, shard: VocabularyShard) -> Tensor:
         """In plain torch, for autograd. Gradients flow to this rank's logits alone."""
@@ -47,8 +52,9 @@ class ChunkLoss:
 
     def measure(self, logits: Tensor, targets: Tensor, shard: VocabularyShard) -> Tensor:
         """`statistics`, where no gradient is needed."""
+        parts = _parts(logits, shard)
         return torch.cat(
-            [self.statistics(logits[rows], targets[rows], shard) for rows in _parts(logits, shard)], 1
+            [self.of_rows(rows).statistics(logits[rows], targets[rows], shard) for rows in parts], 1
         )
 
     def gradient_(
@@ -62,7 +68,7 @@ class ChunkLoss:
         for rows in _parts(logits, shard):
             with torch.enable_grad():
                 part = logits[rows, :columns].detach().requires_grad_()
-                statistics = self.statistics(part, targets[rows], shard)
+                statistics = self.of_rows(rows).statistics(part, targets[rows], shard)
                 scored = weights[rows] != 0
                 total = self.total(statistics, token_cross_entropy(statistics, scored), scored)
                 (gradient,) = torch.autograd.grad(total, part)
@@ -92,13 +98,18 @@ def plain_logit_statistics(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.stack([logits.amax(1), logits.logsumexp(1), torch.where(inside, chosen, 0)])
 
 
+def ranks_statistics(statistics: Tensor, group: "Group") -> Tensor:
+    """[ranks, statistics, tokens]. Gradients flow to this rank's alone."""
+    gathered = statistics.new_empty(group.size, *statistics.shape)
+    group.all_gather(gathered.view(-1), statistics.detach().view(-1)).wait()
+    return torch.cat([gathered[: group.rank], statistics[None], gathered[group.rank + 1 :]])
+
+
 def whole_vocabulary(statistics: Tensor, group: "Group") -> Tensor:
     """Merge the ranks' `logit_statistics`. Gradients flow to this rank's part alone."""
     if group.size == 1:
         return statistics
-    gathered = statistics.new_empty(group.size, *statistics.shape)
-    group.all_gather(gathered.view(-1), statistics.detach().view(-1)).wait()
-    parts = torch.cat([gathered[: group.rank], statistics[None], gathered[group.rank + 1 :]])
+    parts = ranks_statistics(statistics, group)
     return torch.stack([parts[:, 0].amax(0), parts[:, 1].logsumexp(0), parts[:, 2].sum(0)])
 
 

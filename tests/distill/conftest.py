@@ -1,0 +1,3 @@
+from tests.support.plugins import place
+
+__all__ = ["place"]
