@@ -63,6 +63,7 @@ def reader(tmp_path, monkeypatch):
     write_text(Path("books.jsonl"), seed=1)
     Path("questions.jsonl").write_text(json.dumps({"prompt": "every matrix"}) + "\n")
     Path("continue.yaml").write_text(toy(blocks(ROOT / "docs/recipes.md", "yaml")[0]))
+    Path("gru.py").write_text("\n".join(blocks(ROOT / "docs/plugins.md", "python")[:2]))
     Path("mine.py").write_text("\n".join(blocks(ROOT / "docs/python.md", "python")[1:]))
 
 
