@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from pretrain.arch.specs import TensorSpec, tensor
 from pretrain.config import Config
 from pretrain.config.model import ModelConfig
-from pretrain.errors import UserError
 from pretrain.registry import resolve
 
 
@@ -58,7 +57,7 @@ class LayerSpec:
 
     def tensors(self) -> list[TensorSpec]:
         """Its own, by the names under which its module finds them."""
-        raise UserError(f"{type(self).__name__} describes no tensors. Give it a method `tensors`.")
+        return []
 
     @property
     def plugin_code(self) -> Any:

@@ -150,6 +150,8 @@ def _describe(recipe: Recipe, name: str, own: Own, shape_if_wider: Shape | None)
 
 def _kind(own: Own) -> Kind:
     holder, _, key = own.slots[0]
+    if not own.is_parameter:
+        return "scalar"  # whatever its shape, so that nothing prunes it
     if any(isinstance(slot.holder, TABLES) for slot in own.slots):
         return "embedding"
     if isinstance(holder, NORMS) and key == "weight":

@@ -17,6 +17,7 @@ from pretrain.config import Config
 from pretrain.model.discovery import Recipe, initial_build
 from pretrain.model.plain_trial import SHORT, Sample, Setting, Trial
 from pretrain.plugins.blame import mistake_at_call, mistake_in
+from pretrain.plugins.loading import plugin_error
 
 RANDOM = (
     "draws random numbers, which would differ from layout to layout and after a resume. Only nn.Dropout and "
@@ -43,6 +44,7 @@ def _check(recipe: Recipe, run: Setting, masks_documents: bool, holder_of_zeros:
         check.is_causal(training)
         if masks_documents:
             check.keeps_documents_apart(training)
+    check.has_a_backward()
     check.ignores_the_length()
     check.reports_means()
     check.is_built_from_the_seed()
@@ -135,6 +137,23 @@ class _Check:
             self._refuse(
                 "it sees across documents, which data.mask_documents forbids. Write `def forward(self, x, "
                 "document_ids)` and start anew where they change, or use data.mask_documents=false."
+            )
+
+    def has_a_backward(self) -> None:
+        """In training, autograd's error would pass through none of the plugin's lines."""
+        output, extras = self.trial.run(self.sample, training=True)
+        total = output.sum() if extras.loss is None else output.sum() + extras.loss
+        if not total.requires_grad:
+            return
+        try:
+            total.backward()
+        except RuntimeError as error:
+            if plugin_error(error) or isinstance(error, torch.OutOfMemoryError):
+                raise
+            reason = str(error).partition("Hint:")[0].strip()
+            self._refuse(
+                f"its backward fails: {reason:.400}\nMake new tensors in place of writing to old ones, as "
+                "torch.stack does, and use train.recompute in place of torch.utils.checkpoint."
             )
 
     def ignores_the_length(self) -> None:

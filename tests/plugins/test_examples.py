@@ -10,17 +10,19 @@ from tests.support.runs import SMALL, call, told_once
 
 GATED = (f"plugins={EXAMPLES / 'gated_attention.py'}", "model.attention=gated", "model.options.gate.scale=2")
 SHAMPOO = (f"plugins={EXAMPLES / 'shampoo.py'}", "optim=shampoo", "options.shampoo.beta=0.9")
+RECURRENT = (f"plugins={EXAMPLES / 'recurrent.py'}", "model.attention=recurrent")
 KEYS = {"gated": GATED, "shampoo": SHAMPOO, "experts": (*SHAMPOO, "model.moe.experts=2")}
 
 
 def test_each_is_under_60_lines():
     assert all(len(path.read_text().splitlines()) < 60 for path in EXAMPLES.glob("*.py"))
+    assert len((EXAMPLES / "recurrent.py").read_text().splitlines()) < 30
 
 
-@pytest.mark.parametrize("name", KEYS)
-def test_it_resumes_bit_for_bit_and_reshards(place, name):
-    place.train("whole", *KEYS[name])
-    place.train("parts", *KEYS[name], "train.stop_at=3")
+@pytest.mark.parametrize("keys", [*KEYS.values(), RECURRENT], ids=[*KEYS, "recurrent"])
+def test_it_resumes_bit_for_bit_and_reshards(place, keys):
+    place.train("whole", *keys)
+    place.train("parts", *keys, "train.stop_at=3")
     forget_plugins()
     place.resume("parts", "--trust-plugins")
     call("reshard", "parts", "--to-world-size", 4, "--tp", 2, "--out", "resharded")

@@ -1,5 +1,6 @@
 """A plain `nn.Module` is a layer: it trains as in a plain torch loop, on every layout."""
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -226,12 +227,11 @@ MORE = {
     "ulysses": layout(cp=2, cp_method="ulysses"),
 }
 MODELS = {
-    "example": {"model.attention": ["recurrent", "gqa"], "model.layers": 2},
+    "example": {"model.attention": ["recurrent", "gqa"], "model.layers": 2, "model.block": "layer_scale"},
     "documents": {"model.attention": "documents", "model.feed_forward": "sequential", "model.layers": 2}
     | {"data.mask_documents": True},
     "described": {"model.attention": "adapted", "model.feed_forward": "penalized", "model.layers": 2}
     | {"model.block": "layer_scale"},
-    "in a plugin's block": {"model.attention": "gru", "model.block": "layer_scale", "model.layers": 2},
 }
 
 
@@ -258,6 +258,14 @@ def test_parameters_inside_described_layers_are_trained_unless_frozen():
     assert {"layers.1.gains", "layers.1.attention.adapter.weight", "layers.1.attention.scale"} < after.keys()
     still = {name for name in after if after[name].equal(before[name])}
     assert still == {f"layers.{layer}.{name}" for layer in (0, 1) for name in ("attention.key", "mlp_norm")}
+
+
+@pytest.mark.slow
+def test_a_compiled_block_runs_around_it(monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    keys = {"model.attention": ["everything", "adapted"], "model.layers": 2, "train.compile": True}
+    config = small_config(**keys | {"train.steps": 2, "train.global_batch": 2})
+    assert verify(config, World.alone()).failure is None
 
 
 def test_bf16_stays_near_fp64():
