@@ -106,6 +106,10 @@ class LayerSpec:
         """
         return 5 if sizes.splits_tokens else 4, 2
 
+    def repeated_flops(self, sizes: RankSizes) -> int:
+        """For each token, those that ranks spend beyond `flops_per_token` by repeating one another's work."""
+        return 0
+
     def statistics(self, config: Config) -> dict[str, Statistic]:
         return {}
 

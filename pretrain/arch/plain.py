@@ -39,6 +39,9 @@ class PlainSpec(LayerSpec):
         """The input's all-gather, and its adjoint."""
         return (2, 1) if sizes.splits_tokens else (0, 0)
 
+    def repeated_flops(self, sizes: RankSizes) -> int:
+        return (sizes.tp * sizes.cp - 1) * self.flops_per_token(sizes.seq_len)
+
     def runs(self, seq_len: int) -> bool:
         """Whether it takes this model's sizes."""
         try:
@@ -59,10 +62,16 @@ class PlainFeedForwardSpec(PlainSpec, FeedForwardSpec):
     pass
 
 
-@functools.cache
-def description_of(choice: Any, base: type[LayerSpec]) -> Any:
+def description_of(choice: Any, base: Any) -> Any:
     """For an `nn.Module` class that was registered with no description. Any other choice stays as it is."""
-    ancestors = [f"{kind.__module__}:{kind.__name__}" for kind in getattr(choice, "__mro__", ())]
+    if not isinstance(choice, type) or issubclass(choice, LayerSpec):
+        return choice
+    return _described(choice, base)
+
+
+@functools.cache
+def _described(choice: Any, base: Any) -> Any:
+    ancestors = [f"{kind.__module__}:{kind.__name__}" for kind in choice.__mro__]
     if "torch.nn.modules.module:Module" not in ancestors:
         return choice
     members = {"__module__": choice.__module__}
