@@ -11,10 +11,10 @@ from collections.abc import Iterable
 
 from pretrain.arch import dispatch
 from pretrain.arch.block import BlockSpec
-from pretrain.arch.fp8 import fp8_specs
+from pretrain.arch.feed_forward import FeedForwardSpec
 from pretrain.arch.layer import LayerSpec, RankSizes
-from pretrain.arch.method import methods_in, methods_of, stream_count
-from pretrain.arch.mixer import ContextCost, ContextSizes
+from pretrain.arch.method import methods_of
+from pretrain.arch.mixer import ContextCost, ContextSizes, MixerSpec
 from pretrain.config import Config
 from pretrain.data.length import global_batch, sequence_length
 from pretrain.planner.communicators import communicator_bytes, communicators
@@ -46,6 +46,13 @@ def _saved(kind: UnitKind, sizes: RankSizes, recompute: str) -> float:
     layers = spec.layers if recompute == "none" else (spec.attention,)
     saved = sum(layer.saved_per_token(sizes) + _saved_in_fp8(kind, sizes, layer) for layer in layers)
     return around + spec.saved_per_token(sizes) + saved + (0 if recompute == "none" else stream)
+
+
+@functools.lru_cache(maxsize=4096)
+def _context_cost(kind: UnitKind, context: ContextSizes) -> ContextCost:
+    if context.ring == context.ulysses == 1 or not isinstance(kind.spec, BlockSpec):
+        return ContextCost()
+    return kind.spec.attention.context_cost(context)
 
 
 def _saved_in_fp8(kind: UnitKind, sizes: RankSizes, layer: LayerSpec) -> float:
@@ -101,7 +108,8 @@ class Estimate:
         self.schedule = schedule_of(config)
         self.ulysses = ulysses_size(config)
         self.mesh = mesh = Mesh.of(config, world_size)
-        self.ranks = (footprints or Footprints(config)).of(config, mesh)  # by pipeline rank
+        footprints = footprints or Footprints(config)
+        self.ranks = footprints.of(config, mesh)  # by pipeline rank
         model = config.model
         train = config.train
         self.itemsize = WIDTHS.get(train.precision, 2 if device == "cuda" else 4)  # bytes an element
@@ -119,11 +127,12 @@ class Estimate:
         self.splits_tokens = mesh.tp > 1 and config.parallel.sequence
         self.residual = model.dim / (mesh.tp if self.splits_tokens else 1)  # elements for each token
         self.padding = dispatch.padding(config, device)
-        fp8_experts = any("expert" in spec.axes for spec in fp8_specs(config).values())
         self.sizes = RankSizes(
             mesh.tp, self.splits_tokens, self.residual, self.itemsize, self.sum_itemsize, mesh.cp, longest
-        )._replace(expert_padding=self.padding, fp8_experts=fp8_experts)
-        self.streams = stream_count(model)
+        )._replace(expert_padding=self.padding, fp8_experts=footprints.fp8_experts)
+        self.streams = footprints.streams
+        self._sums_over_cp = mesh.cp > 1 and footprints.sums_over_sequences
+        self.expert_chunks = dispatch.chunk_count(config, self.tokens) if mesh.ep > 1 else 1
         self.context = ContextSizes(
             tp=mesh.tp,
             ulysses=self.ulysses,
@@ -159,11 +168,7 @@ class Estimate:
         kinds = {"weights": weights, "gradients": gradients, "optimizer": state, "activations": activations}
         kinds |= {"buffers": buffers, "communicators": 0}
         if self.device == "cuda":
-            sums_over_cp = self.mesh.cp > 1 and (
-                self.config.model.moe.experts > 0
-                or any(method.reduces_over_sequences for method in methods_in(self.config))
-            )
-            groups = communicators(self.mesh, rank, self.ulysses, sums_over_cp)
+            groups = communicators(self.mesh, rank, self.ulysses, self._sums_over_cp)
             kinds["communicators"] = communicator_bytes(groups)
         return {kind: round(size) for kind, size in kinds.items()}
 
@@ -178,6 +183,12 @@ class Estimate:
         is_coded = self.config.parallel.compress_gathers and self._width(bucket) == 2 and bucket.shards > 1
         return sum(code_sizes(bucket.shard)) if is_coded else 0
 
+    def is_recomputed(self, layer: LayerSpec) -> bool:
+        recompute = self.config.train.recompute
+        if isinstance(layer, FeedForwardSpec):
+            return recompute != "none"
+        return recompute == "full" and isinstance(layer, MixerSpec)
+
     def hidden(self, kind: UnitKind) -> float:
         """The feed-forward layer's hidden elements for each token."""
         return kind.spec.feed_forward.width / self.mesh.tp if isinstance(kind.spec, BlockSpec) else 0
@@ -188,9 +199,7 @@ class Estimate:
         return saved if recompute == "full" else saved + self.context_cost(kind).ring_saved
 
     def context_cost(self, kind: UnitKind) -> ContextCost:
-        if self.mesh.cp == 1 or not isinstance(kind.spec, BlockSpec):
-            return ContextCost()
-        return kind.spec.attention.context_cost(self.context)
+        return _context_cost(kind, self.context)
 
     def _activations(self, rank: Footprint, at_head: bool = False) -> float:
         """At their peak, or the most that the head's forward pass meets."""
@@ -281,12 +290,11 @@ class Estimate:
         tokens = max(self.rows, self.micro_batches) * self.positions
         stream = tokens * self.config.model.dim * self.itemsize
         ends = ((pp_rank == 0) + (pp_rank == mesh.pp - 1)) * (2 if self.schedule == "zbv" else 1)
-        copies = sum(
-            count * kind.spec.feed_forward.routed_copies
+        dispatched = sum(
+            count * self.all_to_all_bytes(kind.spec.feed_forward)
             for kind, count in rank.units.items()
             if isinstance(kind.spec, BlockSpec)
         )
-        routed = tokens * self.config.model.routed_dim * self.itemsize
         all_to_alls = 4 if self.config.train.recompute == "none" else 6
         between = self.streams * self.residual
         sizes = {
@@ -296,9 +304,14 @@ class Estimate:
             * tokens
             + self.ulysses_bytes(rank),
             "pp": (2 * len(rank.stages) - ends) * tokens * between * self.itemsize,
-            "ep": all_to_alls * copies * self.padding * routed * (1 - 1 / mesh.ep),
+            "ep": all_to_alls * dispatched * tokens,
         }
         return {axis: round(size) for axis, size in sizes.items()}
+
+    def all_to_all_bytes(self, layer: FeedForwardSpec) -> float:
+        """What a rank sends for each token in one of a layer's all-to-alls."""
+        elements = layer.routed_copies * self.config.model.routed_dim * self.padding
+        return elements * self.itemsize * (1 - 1 / self.mesh.ep)
 
     def _bucket_bytes(self, bucket: BucketSize, rank: Footprint) -> float:
         gathers = reduces = 1
@@ -325,15 +338,10 @@ class Estimate:
     def tp_collectives(self, rank: Footprint) -> float:
         """All-gathers and reduce-scatters of the residual stream in a micro-batch. An all-reduce is two."""
         total = 0.0
-        recompute = self.config.train.recompute
         for kind, count in rank.units.items():
-            spec = kind.spec
-            parts = [(kind.spec, False)]
-            if isinstance(spec, BlockSpec):
-                parts = [(spec.attention, recompute == "full"), (spec.feed_forward, recompute != "none")]
-            for part, recomputed in parts:
-                once, again = part.tp_collectives(self.sizes)
-                total += count * (once + again * recomputed)
+            for layer in kind.spec.layers if isinstance(kind.spec, BlockSpec) else [kind.spec]:
+                once, again = layer.tp_collectives(self.sizes)
+                total += count * (once + again * self.is_recomputed(layer))
         return total
 
     def ulysses_bytes(self, rank: Footprint) -> float:

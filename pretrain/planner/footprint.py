@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from pretrain.arch.block import BlockSpec
 from pretrain.arch.fp8 import fp8_specs
 from pretrain.arch.layer import LayerSpec
-from pretrain.arch.model import model_specs, unit_flops, unit_specs
+from pretrain.arch.method import methods_in, stream_count
+from pretrain.arch.model import first_trained_unit, model_specs, unit_flops, unit_specs
 from pretrain.arch.specs import TensorSpec
 from pretrain.arch.state import matrix_slots, sharded_slots
 from pretrain.config import Config
@@ -54,6 +55,8 @@ class UnitKind:
     flops: int
     buckets: tuple[BucketSize, ...]
     in_fp8: tuple[TensorSpec, ...]
+    tensors: tuple[TensorSpec, ...]
+    has_backward: bool  # not if it is frozen, and all before it too
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +96,12 @@ class Footprints:
         ]
         self._sample = {name: spec for name, spec in specs.items() if set(spec.units) & set(self._like)}
         self._in_fp8 = fp8_specs(config)
+        self.fp8_experts = any("expert" in spec.axes for spec in self._in_fp8.values())
+        self.streams = stream_count(config.model)
+        self.sums_over_sequences = config.model.moe.experts > 0 or any(
+            method.reduces_over_sequences for method in methods_in(config)
+        )
+        self._first_trained = first_trained_unit(specs.values(), len(self._units))
         self._kinds: dict[tuple, list[UnitKind]] = {}
         self._known: dict[tuple, list[Footprint]] = {}
 
@@ -133,6 +142,8 @@ class Footprints:
                 self._flops[unit],
                 tuple(size for bucket, size in sizes.items() if unit in bucket.units),
                 tuple(spec for spec in self._in_fp8.values() if unit in spec.units),
+                tuple(spec for spec in self._sample.values() if unit in spec.units),
+                unit >= self._first_trained,
             )
             for unit in set(self._like)
         }

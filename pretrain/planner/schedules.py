@@ -74,3 +74,16 @@ def bubble(pp: int, own_stages: int, micro_batches: int, schedule: str, work: fl
         ticks = _idle_ticks(pp, pp * own_stages, min(micro_batches, 2 * pp), schedule)
         waits += (ticks - 3 * turns) * min(weights, work / 3)
     return waits / (micro_batches * own_stages)
+
+
+def exposed_messages(pp: int, own_stages: int, micro_batches: int, schedule: str) -> int:
+    """The messages between stages that a rank needs at once, while the pipeline is full.
+
+    A zero-bubble schedule has weight gradients to compute meanwhile. Under 1F1B a rank waits once for each of
+    its stages in a micro-batch; or twice for its only one, if that has a stage on either side.
+    """
+    if schedule != "1f1b":
+        return 0
+    if own_stages > 1:
+        return own_stages * micro_batches
+    return min(pp - 1, 2) * max(0, micro_batches - 2)

@@ -2,20 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pretrain.comm.devices import Device
 from pretrain.config import Config
 from pretrain.planner.estimate import Estimate
-from pretrain.planner.footprint import Footprints
-from pretrain.planner.step_time import StepTime
+from pretrain.planner.footprint import Footprints, UnitKind
+from pretrain.planner.step_time import StepTime, speeds_of
+from pretrain.planner.unit_time import UnitTime
 from pretrain.sharding.checks import check_layout, layout_problem, with_parallel, working_layouts
+from pretrain.sharding.sequence import padded_length
 
 USABLE_MEMORY = 0.9  # the rest is left to the runtime and fragmentation
 AXES = ("parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep")
 CHOICES = (
+    "parallel.sequence_chunks",
     "parallel.pp_schedule",
     "parallel.interleave",
     "parallel.shard",
@@ -25,6 +29,8 @@ CHOICES = (
 )
 MOST_MICRO_BATCH_TOKENS = 2**15  # more gains no speed
 MOST_MICRO_BATCH_SIZES = 4
+SEQUENCE_CHUNKS = (2, 4, 8)
+AS_FAST = 1.02  # the estimates cannot tell layouts apart that are closer than this
 MOST_SHAPES = 64  # the search ends when this many choices of tp, cp and pp have fitted
 
 
@@ -70,6 +76,16 @@ def _distinct_ranks(estimate: Estimate) -> list[int]:
     return list(dict.fromkeys(rank for end in ends for rank in end.values()))
 
 
+def _by_speed(layout: Candidate) -> tuple[float, int]:
+    return layout.step_seconds, layout.memory_bytes
+
+
+def _about_as_fast(layouts: Iterable[Candidate]) -> list[Candidate]:
+    """The fastest, and then those that come close to it."""
+    ranked = sorted(layouts, key=_by_speed)
+    return [layout for layout in ranked if layout.step_seconds <= AS_FAST * ranked[0].step_seconds]
+
+
 class Search:
     """Keys in `fixed` keep their values. None of the others changes the run's result."""
 
@@ -84,26 +100,45 @@ class Search:
         self.limit = min(limit, USABLE_MEMORY * device.memory)
         self.smallest: Candidate | None = None  # of those that do not fit
         self._footprints = Footprints(config)
+        self._unit_times: defaultdict[tuple, dict[UnitKind, UnitTime]] = defaultdict(dict)
 
     def layouts(self, most_shapes: int = MOST_SHAPES) -> list[Candidate]:
-        """The best that fits of each mesh and kind of sharding, fastest first."""
-        config = with_parallel(self.config, pp_schedule=self._options("parallel.pp_schedule", ["1f1b"])[0])
+        """First the one to take: of those about as fast as any, that with the most free memory.
+
+        The fastest that fits of each mesh and kind of sharding follow, in order of speed.
+        """
+        config = with_parallel(
+            self.config,
+            pp_schedule=self._options("parallel.pp_schedule", ["1f1b"])[0],
+            sequence_chunks=self._options("parallel.sequence_chunks", [1])[0],
+        )
         meshes = [mesh for mesh in working_layouts(config, self.world_size) if self._keeps(mesh, *AXES)]
         if not meshes:
             check_layout(config, self.world_size)
-        fitting: list[Candidate] = []
+        families: list[list[Candidate]] = []
         shapes: set[tuple[int, ...]] = set()
         for mesh in sorted(meshes, key=self._promise):
             shape = mesh.parallel.tp, mesh.parallel.cp, mesh.parallel.pp
             if len(shapes | {shape}) > most_shapes:
                 break
-            for layout in filter(None, map(self._best, self._shardings(mesh))):
-                fitting.append(layout)
+            for family in filter(None, map(self._best, self._shardings(mesh))):
+                families.append(family)
                 shapes.add(shape)
-        return sorted(fitting, key=lambda layout: (layout.step_seconds, layout.memory_bytes))
+        if not families:
+            return []
+        contenders = _about_as_fast(itertools.chain.from_iterable(families))
+        chosen = min(contenders, key=lambda layout: layout.memory_bytes)
+        others = [family[0] for family in families if family[0] is not chosen]
+        return [chosen, *sorted(others, key=_by_speed)]
 
     def timed(self, sized: Candidate) -> Candidate:
-        seconds = map(StepTime(sized.estimate, self.device).seconds, _distinct_ranks(sized.estimate))
+        estimate = sized.estimate
+        config = estimate.config
+        # Of the keys that the search chooses, these decide a unit's passes.
+        alike = estimate.mesh, estimate.tokens, estimate.schedule == "1f1b", config.train.recompute
+        times = self._unit_times[alike, config.parallel.sequence_chunks]
+        time = StepTime(estimate, speeds_of(self.device, estimate), times)
+        seconds = map(time.seconds, _distinct_ranks(estimate))
         return replace(sized, seconds=max(seconds, key=lambda phases: sum(phases.values())))
 
     def _promise(self, mesh: Config) -> tuple[float, ...]:
@@ -143,14 +178,37 @@ class Search:
             )
             yield [variant for variant in variants if not layout_problem(variant, self.world_size)]
 
-    def _best(self, variants: list[Config]) -> Candidate | None:
+    def _best(self, variants: list[Config]) -> list[Candidate]:
+        """The fastest that fits, and then those that come close to it."""
         fitting = (
             self._least_recompute(variant, rows)
             for variant in filter(self._may_fit, variants)
             for rows in self._micro_batches(variant)
         )
-        best = min(filter(None, fitting), key=lambda layout: layout.step_seconds, default=None)
-        return best and min([best, *self._other_schedules(best)], key=lambda layout: layout.step_seconds)
+        best = _about_as_fast(filter(None, fitting))
+        if best:
+            best = _about_as_fast([*best, *self._other_schedules(best[0])])
+        return _about_as_fast(map(self._best_chunks, best))
+
+    def _best_chunks(self, layout: Candidate) -> Candidate:
+        """More chunks hide more of `tp`'s collectives, until their matmuls get too small."""
+        estimate = layout.estimate
+        config = estimate.config
+        if "parallel.sequence_chunks" in self.fixed or not estimate.splits_tokens or config.train.compile:
+            return layout
+        lengths = [padded_length(length, config, estimate.mesh) for length in config.data.seq_lens]
+        for chunks in SEQUENCE_CHUNKS:
+            variant = with_parallel(config, sequence_chunks=chunks)
+            if lengths != [padded_length(length, variant, estimate.mesh) for length in config.data.seq_lens]:
+                break
+            chunked = self.timed(replace(layout, estimate=self._estimate(variant)))
+            if chunked.step_seconds >= layout.step_seconds:
+                break
+            layout = chunked
+        return layout
+
+    def _estimate(self, config: Config) -> Estimate:
+        return Estimate(config, self.world_size, self.kind, self._footprints)
 
     def _other_schedules(self, best: Candidate) -> Iterator[Candidate]:
         """Only with the micro-batch that is best under 1F1B, which keeps the search short."""
@@ -162,7 +220,7 @@ class Search:
                 yield from filter(None, [self._least_recompute(variant, config.train.micro_batch_size)])
 
     def _micro_batches(self, variant: Config) -> list[int]:
-        estimate = Estimate(variant, self.world_size, self.kind, self._footprints)
+        estimate = self._estimate(variant)
         most = max(1, min(estimate.rows, MOST_MICRO_BATCH_TOKENS // estimate.positions))
         sizes = [most >> halvings for halvings in range(most.bit_length())]
         return self._options("train.micro_batch", [*sizes[:MOST_MICRO_BATCH_SIZES], 1])
@@ -185,7 +243,7 @@ class Search:
         """With its memory, but no times yet."""
         train = variant.train.model_copy(update={"micro_batch": rows, "recompute": recompute})
         config = variant.model_copy(update={"train": train})
-        estimate = Estimate(config, self.world_size, self.kind, self._footprints)
+        estimate = self._estimate(config)
         memory = max(map(estimate.memory, _distinct_ranks(estimate)), key=lambda kinds: sum(kinds.values()))
         sized = Candidate(estimate, memory, {})
         if self.limit < sized.memory_bytes < (self.smallest.memory_bytes if self.smallest else math.inf):

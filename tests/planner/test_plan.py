@@ -23,7 +23,7 @@ def test_layouts_fit_are_in_order_and_can_be_pasted():
     report = plan(64, "h100", *LLAMA, "--top", 12)
     assert report["parameters"] == report["active_parameters"] == 8_030_261_248
     times = [layout["step_seconds"] for layout in report["layouts"]]
-    assert len(times) == 12 and times == sorted(times)
+    assert len(times) == 12 and times[1:] == sorted(times[1:])
     for layout in report["layouts"]:
         config = compose_config([*LLAMA, *layout["overrides"]])
         check_layout(config, 64)
@@ -31,6 +31,38 @@ def test_layouts_fit_are_in_order_and_can_be_pasted():
         fullest = max(sum(estimate.memory(rank).values()) for rank in range(estimate.mesh.pp))
         assert layout["memory_bytes"] == sum(layout["memory"].values()) == fullest < DEVICES["H100"].memory
         assert 0 < layout["mfu"] < BEST_UTILISATION
+
+
+def test_the_first_has_the_most_free_memory_of_those_within_two_percent_of_the_fastest():
+    layouts = plan(64, "H100", *LLAMA, "parallel.cp=1", "--top=0")["layouts"]
+    fastest = min(layout["step_seconds"] for layout in layouts)
+    close = [layout for layout in layouts if layout["step_seconds"] <= 1.02 * fastest]
+    assert layouts[0] == min(close, key=lambda layout: layout["memory_bytes"])
+    assert layouts[0]["step_seconds"] > fastest  # or this case would show nothing
+
+
+def test_sequence_chunks_are_chosen_where_they_help_and_pad_nothing():
+    def chunks(*keys):
+        layout = plan(8, "H100", *LLAMA, "train.global_batch=2", "parallel.tp=8", *keys)["layouts"][0]
+        return compose_config(layout["overrides"]).parallel.sequence_chunks, layout["seconds"]
+
+    chosen, seconds = chunks()
+    given, unchunked = chunks("parallel.sequence_chunks=1")
+    assert (chosen, given) == (4, 1)
+    assert seconds["communication"] < 0.7 * unchunked["communication"]
+    assert chunks("data.seq_len=8208")[0] == 2  # 8 × 2 × 513
+    for keys in ["train.compile=true"], ["parallel.sequence=false"], ["data.seq_len=64"]:
+        assert chunks(*keys)[0] == 1
+
+
+def test_an_eager_step_waits_for_the_host_and_longer_with_sparse_layers():
+    def seconds(*keys):
+        small = ("model=gpt2_124m", "data.seq_len=256", "train.global_batch=1")
+        return plan(1, "H100", *small, *keys)["layouts"][0]["seconds"]["compute"]
+
+    dense = seconds("train.graph=false")
+    assert dense > 3 * seconds()
+    assert seconds("train.graph=false", "model.moe.experts=4") > 1.5 * dense
 
 
 def test_a_run_in_stages_takes_as_long_as_its_tokens():
