@@ -1,6 +1,9 @@
 """The description of a block: its sequence mixer, its feed-forward layer, and the norms around them."""
 
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from pretrain.arch import attention, recurrent  # noqa: F401  (they register their kinds)
 from pretrain.arch.absent import AbsentSpec
@@ -15,6 +18,7 @@ from pretrain.errors import UserError
 from pretrain.registry import BLOCKS, CHOICES
 
 NORMS = {"pre": ("norm",), "post": ("post_norm",), "sandwich": ("norm", "post_norm")}
+BRANCH_CONV_RATE = 10.0  # times `optim.lr`: taps are of size 1, far larger than a matrix's entries
 
 
 def chosen(model: ModelConfig, key: str, base: type[LayerSpec], layer: int) -> Any:
@@ -47,16 +51,30 @@ class BlockSpec(LayerSpec):
     def tensors(self) -> list[TensorSpec]:
         norms = NORMS[self.model.norm_placement_of(self.layer)]
         names = [f"{layer}_{norm}" for layer in self.present for norm in norms]
-        return [spec for name in names for spec in stream_norm(self.model, name)]
+        return [spec for name in names for spec in stream_norm(self.model, name)] + self._branch_convs()
+
+    def _branch_convs(self) -> list[TensorSpec]:
+        """Their taps start at zero, so the model starts as the one without them."""
+        size = self.model.branch_conv
+        return [
+            replace(taps, initial=lambda random, shape: np.zeros(shape), lr_scale=BRANCH_CONV_RATE)
+            for layer in (self.present if size else ())
+            for taps in recurrent.conv_tensors(f"{layer}_conv", size, dim=self.model.dim)
+        ]
 
     def flops_per_token(self, seq_len: int) -> int:
         return super().flops_per_token(seq_len) + sum(layer.flops_per_token(seq_len) for layer in self.layers)
 
     def saved_per_token(self, sizes: RankSizes) -> float:
-        """Its norms' inputs. Its layers answer for themselves."""
+        """Its norms' and convolutions' inputs. Its layers answer for themselves."""
         shares_an_input = self.model.parallel_block and len(self.layers) == 2
         inputs = sum(spec.kind == "norm" for spec in self.tensors()) - shares_an_input
-        return inputs * sizes.residual * sizes.itemsize
+        return (inputs * sizes.residual + len(self._branch_convs()) * self.model.dim) * sizes.itemsize
+
+    def tp_collectives(self, sizes: RankSizes) -> tuple[float, float]:
+        """Its convolutions gather their inputs. Its layers answer for themselves."""
+        gathers = len(self._branch_convs()) * sizes.splits_tokens
+        return 2 * gathers, gathers
 
     def statistics(self, config: Config) -> dict[str, Statistic]:
         return self.attention.statistics(config) | self.feed_forward.statistics(config)

@@ -33,6 +33,8 @@ def conflicts(config: "Config") -> Iterator[str]:
             f"model.block={model.block} arranges its own layers. "
             "Use model.norm_placement=pre model.parallel_block=false."
         )
+    if model.block != "pre_norm" and model.branch_conv:
+        yield f"model.block={model.block} adds its own branches. Use model.branch_conv=0."
     if 0 < model.learned_positions < config.data.seq_len:
         yield (
             f"data.seq_len={config.data.seq_len} is more than model.learned_positions="

@@ -48,6 +48,8 @@ def with_saved_defaults(config: Config, saved: Config) -> Config:
         keys.append("model.moe.normalize")
     if saved.model.hold_zeros and config.level_of("model.hold_zeros") < Level.SAVED:
         keys.append("model.hold_zeros")
+    if not saved.model.branch_conv and config.level_of("model.branch_conv") < Level.SAVED:
+        keys.append("model.branch_conv")  # `speedrun` once had none
     return config.derive({key: saved.value_of(key) for key in keys})
 
 

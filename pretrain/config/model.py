@@ -259,6 +259,8 @@ class ModelConfig(Section):
     """Every Nth layer, counting from 1, adds a gated embedding of its own to its values. 0: none does."""
     residual_scalars: bool = False
     """Before each block, the stream x becomes a·x + b·x₀, with the embedding x₀ and learned a and b."""
+    branch_conv: Annotated[Count, Field(le=8)] = 0
+    """A branch's output y becomes y + conv(y), by a causal convolution over this many positions. 0: none."""
     norm_eps: Positive = 1e-5
     """The norms' epsilon."""
     init_std: Annotated[Positive, Role.NO_LOGIT | Role.INITIALIZATION] = 0.02

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from pretrain import kernels
+from pretrain.model.branch_conv import BranchConv
 from pretrain.model.inputs import Inputs, recomputed
 from pretrain.model.parts import Parts
 from pretrain.model.randomness import dropout_sites
@@ -24,11 +25,13 @@ class Block(nn.Module):
             self.attention_norm = values if placement == "post" else parts.norm("attention_norm")
             self.attention_post_norm = values if placement == "pre" else parts.norm("attention_post_norm")
             self.attention = parts.layer(spec.attention)
+            self.attention_conv = BranchConv(parts, "attention_conv")
         if self.has_mlp:
             self.mlp_norm = values if placement == "post" else parts.norm("mlp_norm")
             self.mlp_post_norm = values if placement == "pre" else parts.norm("mlp_post_norm")
             self.mlp = parts.layer(spec.feed_forward)
             self.mlp = Recomputed(self.mlp) if recompute == "selective" else self.mlp
+            self.mlp_conv = BranchConv(parts, "mlp_conv")
         self.recomputes = recompute == "full"
         self.dropout_rate = parts.config.model.dropout
         self.branch_scale = parts.config.model.branch_scale
@@ -38,9 +41,11 @@ class Block(nn.Module):
     def branches(self, x: Residual, inputs: Inputs) -> Residual:
         y = x
         if self.has_attention:
-            y = y + self.attention_post_norm(self.attention(self.attention_norm(x), inputs))
+            branch = self.attention_post_norm(self.attention(self.attention_norm(x), inputs))
+            y = y + self.attention_conv(branch, inputs)
         if self.has_mlp:
-            y = y + self.mlp_post_norm(self.mlp(self.mlp_norm(x if self.parallel else y), inputs))
+            branch = self.mlp_post_norm(self.mlp(self.mlp_norm(x if self.parallel else y), inputs))
+            y = y + self.mlp_conv(branch, inputs)
         return y
 
     def forward(self, x: Tensor, inputs: Inputs) -> Tensor:

@@ -187,7 +187,7 @@ class Estimate:
         recompute = self.config.train.recompute
         if isinstance(layer, FeedForwardSpec):
             return recompute != "none"
-        return recompute == "full" and isinstance(layer, MixerSpec)
+        return recompute == "full" and isinstance(layer, MixerSpec | BlockSpec)
 
     def hidden(self, kind: UnitKind) -> float:
         """The feed-forward layer's hidden elements for each token."""
@@ -339,7 +339,7 @@ class Estimate:
         """All-gathers and reduce-scatters of the residual stream in a micro-batch. An all-reduce is two."""
         total = 0.0
         for kind, count in rank.units.items():
-            for layer in kind.spec.layers if isinstance(kind.spec, BlockSpec) else [kind.spec]:
+            for layer in (kind.spec, *kind.spec.layers) if isinstance(kind.spec, BlockSpec) else [kind.spec]:
                 once, again = layer.tp_collectives(self.sizes)
                 total += count * (once + again * self.is_recomputed(layer))
         return total

@@ -98,8 +98,10 @@ class Footprints:
         self._in_fp8 = fp8_specs(config)
         self.fp8_experts = any("expert" in spec.axes for spec in self._in_fp8.values())
         self.streams = stream_count(config.model)
-        self.sums_over_sequences = config.model.moe.experts > 0 or any(
-            method.reduces_over_sequences for method in methods_in(config)
+        self.sums_over_sequences = (
+            config.model.moe.experts > 0
+            or config.model.branch_conv > 0
+            or any(method.reduces_over_sequences for method in methods_in(config))
         )
         self._first_trained = first_trained_unit(specs.values(), len(self._units))
         self._kinds: dict[tuple, list[UnitKind]] = {}

@@ -78,6 +78,7 @@ PATTERNS = {
     "periods": {"model.nope_every": 3, "model.value_embeddings_every": 3, "model.residual_scalars": True},
     "hybrid": {"model.attention": ["gdn", "gqa", "mamba2"]},
     "more hybrids": {"model.attention": ["kda", "conv"]},
+    "branch convolutions": {"model.branch_conv": 3},
     "tape": {"model.tape": {"entries": 8, "reads": 2}},
     "shared post-norm": {"model.share_layers": True, "model.norm_placement": "sandwich"},
 }
