@@ -1,5 +1,5 @@
 # @package _global_
-# What nanochat kept of modded-nanogpt's speedrun, at the size of `tiny`. transformers has no such model.
+# What nanochat kept of modded-nanogpt's speedrun, and short convolutions, at the size of `tiny`. transformers has no such model.
 defaults:
   - tiny
   - override /model: speedrun

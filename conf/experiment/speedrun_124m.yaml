@@ -1,5 +1,5 @@
 # @package _global_
-# `speedrun` at GPT-2's size on FineWeb, for one node of GPUs. Its rates follow nanochat's, and were not tuned here.
+# `speedrun` without its convolutions, at GPT-2's size on FineWeb, for one node of GPUs. Its rates follow nanochat's, and were not tuned here.
 defaults:
   - gpt2_124m
   - override /model: speedrun_124m

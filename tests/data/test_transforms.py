@@ -9,6 +9,7 @@ import pretrain
 from pretrain.data.loader import Loader, Origin
 from pretrain.errors import UserError
 from pretrain.registry import TRANSFORMS
+from pretrain.train import spikes
 from tests.support.data import corpus_of, data_config, prose, write_jsonl
 from tests.support.plugins import EXAMPLES, forget_plugins, place, write_plugin
 from tests.support.runs import call, told_once
@@ -117,6 +118,14 @@ def test_the_objective_rewrites_what_the_transforms_give(tmp_path):
     is_prefix_row = (denoising.tokens <= END).all(1)
     assert 0 < is_prefix_row.sum() < 12
     assert np.array_equal(denoising.tokens[is_prefix_row], batch_of(plain).tokens[is_prefix_row, ::-1])
+
+
+def test_a_spike_blames_no_document_of_a_row_whose_tokens_may_have_moved(tmp_path):
+    plain = config_of(tmp_path)
+    row = int((batch_of(plain).tokens[:, 1:-1] == END).any(1).argmax())
+    for config, is_named in (plain, True), (plain.replace({"data.transforms": ["backwards"]}), False):
+        loader = Loader(config, corpus_of(config), Origin(1, {}))
+        assert bool(spikes._documents(loader, 1, row, np.ones(31), 0.5)) == is_named
 
 
 def test_a_run_trains_on_what_data_show_prints(place):
