@@ -86,7 +86,14 @@ class _Check:
                     f"the {what} {name} changes in forward, so each rank would have its own. Keep it "
                     "constant, or make it an nn.Parameter that only its gradient moves."
                 )
-        if self._differs(output, self._run(self.sample, training)):
+        numbers = self._numbers()  # a cache may be filled by the first call, and must then stay
+        again = self._run(self.sample, training)
+        for name, _ in sorted(self._numbers() - numbers):
+            self._refuse(
+                f"{name} changes with each call, and is neither saved nor the same on every layout. Compute "
+                "the output from x and the parameters alone."
+            )
+        if self._differs(output, again):
             self._refuse(
                 "it gives another output each time that it runs, so it holds state that is neither saved nor "
                 "shared between ranks. Compute the output from x and the parameters alone."
@@ -186,9 +193,11 @@ class _Check:
     def is_built_from_the_seed(self) -> None:
         initial_build.cache_clear()
         twin = Trial(self.trial.spec, self.trial.setting)
+        twin.run(self.trial.sample(1), training=True)
         if self._differs(self._run(self.sample, False), twin.run(self.sample, False)[0]):
             self._refuse(
-                "two builds from one seed differ. Draw from the global generator of torch, numpy or random.",
+                "two builds from one seed differ. Draw from the global generator of torch, numpy or random, "
+                "and keep nothing of an input.",
                 "__init__",
             )
 
@@ -207,6 +216,15 @@ class _Check:
     def _state(self) -> Iterator[tuple[str, Tensor]]:
         yield from self._module.named_parameters()
         yield from self._module.named_buffers()
+
+    def _numbers(self) -> set[tuple[str, str]]:
+        """Each attribute that is an integer, as a count of steps is, with its value."""
+        return {
+            (f"{path}.{key}".lstrip("."), repr(value))
+            for path, layer in self._module.named_modules()
+            for key, value in vars(layer).items()
+            if type(value) is int
+        }
 
     def _run(self, sample: Sample, training: bool) -> Tensor:
         return self.trial.run(sample, training)[0].detach()

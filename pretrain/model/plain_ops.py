@@ -3,6 +3,7 @@
 - Dropout follows the seed, the step and the row, and not torch's generator.
 - A matmul, convolution or norm whose operands differ in dtype takes the compute dtype, much as under
   autocast. Autocast itself does nothing for fp64, and runs cuDNN's RNN in fp16.
+- What has no bf16 kernel, such as an FFT, runs in fp32.
 - In fp64, nothing is rounded to fp32.
 """
 
@@ -31,6 +32,15 @@ NEED_ONE_DTYPE = {
     *(torch.einsum, torch.tensordot, torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm),
     *(Tensor.__matmul__, Tensor.matmul, Tensor.mm, Tensor.bmm, torch.lerp, Tensor.lerp),
 }
+LACK_BF16 = {
+    *(torch.fft.fft, torch.fft.ifft, torch.fft.rfft, torch.fft.irfft),
+    *(torch.view_as_complex, torch.complex, torch.polar),
+    *(torch.linalg.inv, torch.linalg.solve, torch.linalg.solve_triangular),
+}
+WRITE_TO_THE_FIRST = {
+    *(Tensor.__setitem__, Tensor.index_put_, Tensor.index_add_, Tensor.index_add, Tensor.index_copy_),
+    *(Tensor.scatter_, Tensor.scatter, Tensor.scatter_add_, Tensor.scatter_add),
+}
 KEY_STRIDE = 0x1E3779B97F4A7C15  # odd, and sets the keys of a row's tokens far apart
 
 # cuDNN copies an RNN's weights on each call, since they lie in a bucket. That costs little beside the RNN.
@@ -52,7 +62,11 @@ class PlainOps(TorchFunctionMode):
         if func is F.dropout:
             return self._dropout(*args, **kwargs)
         if func in NEED_ONE_DTYPE:
-            args, kwargs = self._in_one_dtype((args, kwargs))
+            args, kwargs = _in_one_dtype((args, kwargs), self._dtype)
+        elif func in LACK_BF16 and self._dtype == torch.bfloat16:
+            args = _cast(args, torch.float32)
+        elif func in WRITE_TO_THE_FIRST and _is_real(args[0]):
+            args = _in_one_dtype(args, args[0].dtype)
         if func in RNNS:
             args = _with_a_backward(args)
             if args[0].is_cuda and not _cudnn_runs_rnns(args[0].device, args[0].dtype):
@@ -64,11 +78,6 @@ class PlainOps(TorchFunctionMode):
         args = tuple(map(_widened, args))
         result = func(*args, **{key: _widened(value) for key, value in kwargs.items()})
         return result.double() if isinstance(result, Tensor) and result.dtype == torch.float32 else result
-
-    def _in_one_dtype(self, operands: Any) -> Any:
-        if len({leaf.dtype for leaf in tree_leaves(operands) if _is_real(leaf)}) < 2:
-            return operands
-        return tree_map(lambda leaf: leaf.to(self._dtype) if _is_real(leaf) else leaf, operands)
 
     def _dropout(self, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         if not training or p == 0:
@@ -96,6 +105,15 @@ class PlainOps(TorchFunctionMode):
 
 def _is_real(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _cast(operands: Any, dtype: torch.dtype) -> Any:
+    return tree_map(lambda leaf: leaf.to(dtype) if _is_real(leaf) else leaf, operands)
+
+
+def _in_one_dtype(operands: Any, dtype: torch.dtype) -> Any:
+    are_mixed = len({leaf.dtype for leaf in tree_leaves(operands) if _is_real(leaf)}) > 1
+    return _cast(operands, dtype) if are_mixed else operands
 
 
 def _widened(value: Any) -> Any:

@@ -66,7 +66,7 @@ class Trial:
                 raise
             except Exception:
                 continue
-            return trial
+            return Trial(spec, setting)  # one that has not run yet
         return Trial(spec, last)
 
     def sample(self, rows: int, length: int | None = None) -> Sample:

@@ -61,6 +61,30 @@ class Everything(nn.Module):
         return self.fixed(self.tied(hidden)) * self.scale * self.gain
 
 
+@pretrain.register_attention("long_convolution")
+class LongConvolution(nn.Module):
+    """An FFT, stock layers, dropout on attention's weights, and experts that are chosen on the host."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.decay = nn.Parameter(torch.rand(model.dim))
+        self.encoder = nn.TransformerEncoderLayer(model.dim, 2, 8, dropout=0.0, batch_first=True)
+        self.experts = nn.ModuleList(nn.Linear(model.dim, model.dim) for _ in range(2))
+
+    def forward(self, x, tokens):
+        length = x.shape[1]
+        taps = torch.exp(-torch.arange(length)[:, None] * self.decay)
+        spectrum = torch.fft.rfft(x, 2 * length, 1) * torch.fft.rfft(taps, 2 * length, 0)
+        x = torch.fft.irfft(spectrum, 2 * length, 1)[:, :length]
+        future = nn.Transformer.generate_square_subsequent_mask(length)
+        x = self.encoder(x, future, is_causal=True)
+        x = F.dropout((x @ x.mT / 24 + future).softmax(-1), 0.1, self.training) @ x
+        y = torch.zeros(x.shape)
+        for index, expert in enumerate(self.experts):
+            y[tokens % 2 == index] = expert(x[tokens % 2 == index])
+        return y
+
+
 @pretrain.register_attention("documents")
 class MeanOfDocument(nn.Module):
     def __init__(self, model):

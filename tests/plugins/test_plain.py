@@ -268,8 +268,10 @@ def test_a_compiled_block_runs_around_it(monkeypatch):
     assert verify(config, World.alone()).failure is None
 
 
-def test_bf16_stays_near_fp64():
-    exact, rounded = (started(**EVERYTHING, **{"train.precision": name}) for name in ("fp64", "bf16"))
+@pytest.mark.parametrize("mixer", ["everything", "long_convolution"])
+def test_bf16_stays_near_fp64(mixer):
+    keys = EVERYTHING | {"model.attention": [mixer, "gqa"]}
+    exact, rounded = (started(**keys, **{"train.precision": name}) for name in ("fp64", "bf16"))
     for engine in (exact, rounded):
         engine.forward_backward(whole_batch(engine.config, 1))
     ours, truth = (torch.cat([shard.gradient for shard in engine.shards]) for engine in (rounded, exact))

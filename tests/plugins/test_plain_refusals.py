@@ -97,6 +97,8 @@ MISTAKES = {
     ),
     "a clamp": (zeros, lambda m, x: x * m.bias.data.mul_(0.5), "parameter member.bias changes"),
     "a count": (list, lambda calls, x: calls.append(1) or x * len(calls), "holds state"),
+    "a warm-up": (nn.Identity, lambda m, x: setattr(m, "n", getattr(m, "n", 0) + 1) or x, "member.n changes"),
+    "the first batch": (dict, lambda kept, x: x - kept.setdefault("mean", x.mean().item()), "keep nothing"),
     "noise": (nn.Identity, lambda member, x: x + member.training * torch.randn_like(x), "randn_like draws"),
     "layer drop": (nn.Identity, lambda member, x: x * (random.random() > 1e-9), "draws random numbers"),
     "attention's dropout": (attention(dropout=0.1), masked, "multi_head_attention_forward draws"),
