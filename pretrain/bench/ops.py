@@ -14,9 +14,11 @@ from pretrain.config import Config
 from pretrain.config.newton_schulz import coefficients
 from pretrain.kernels.ops import updates
 from pretrain.kernels.ops.fp8 import ROLES, Fp8Linear
+from pretrain.kernels.ops.recurrence import RULES
 from pretrain.kernels.peak import synchronize
 from pretrain.kernels.precision import accumulation_dtype
 from pretrain.model.activations import activation
+from pretrain.registry import ATTENTIONS
 
 Choice = Literal["auto", "reference"]
 CHOICES: tuple[Choice, ...] = ("auto", "reference")
@@ -47,6 +49,7 @@ class _Ops:
 
     def __iter__(self) -> Iterator[Op]:
         yield from self._attention()
+        yield from self._recurrences()
         yield from self._dense()
         yield from self._head()
         yield from self._experts() if self.config.model.moe.experts else ()
@@ -96,6 +99,20 @@ class _Ops:
         options = kernels.AttentionOptions(model.attention_scale, model.attention_softcap)
         attend = self._both_ways(kernels.attention, q, k, v, None, options, sinks)
         yield Op("attention", attend, 6 * q.numel() * self.length)
+
+    def _recurrences(self) -> Iterator[Op]:
+        model = self.config.model
+        for rule in (rule for rule in RULES if rule in model.attention_kinds):
+            spec = ATTENTIONS[rule](model, 0)
+            sizes = spec.sizes.on_rank(self.config.parallel.tp)
+            by_token = self.rows, self.length
+            q, k = (self._input(*by_token, sizes.key_heads, sizes.key_dim) for _ in range(2))
+            v = self._input(*by_token, sizes.heads, sizes.value_dim)
+            log_decay = -0.1 * self._values(*by_token, sizes.heads, spec.decays_per_head, wide=True).abs()
+            beta = self._values(*by_token, sizes.heads, wide=True).sigmoid()
+            gates = log_decay.requires_grad_(), beta.requires_grad_()
+            flops = self.tokens * spec.mixing_flops(self.length) * sizes.heads / spec.sizes.heads
+            yield Op(rule, self._both_ways(kernels.recurrence, rule, q, k, v, *gates), flops)
 
     def _dense(self) -> Iterator[Op]:
         model = self.config.model

@@ -12,6 +12,10 @@ from pretrain.config.schema import Config
 
 _MUON = ("momentum", "nesterov", "ns_preset", "ns_iterations", "scale")
 _MOMENTUM = ("momentum_start", "momentum_warmup", "momentum_end")
+_OF_ATTENTION = (
+    *("window", "qk_norm", "qkv_bias", "output_bias", "mla"),
+    *("attention_scale", "attention_softcap", "attention_sinks", "attention_gate"),
+)
 _SCALINGS = ("rope_scaling", "local_rope_scaling")
 _SCALING_RULES = {
     **dict.fromkeys(("low_freq_factor", "high_freq_factor"), ("llama3",)),
@@ -77,6 +81,10 @@ def _rules(config: Config) -> Iterator[tuple[object, str, list[str]]]:
     has_window = any(map(model.window_of, range(model.layers)))
     yield not has_window, "no layer has a window", ["model.local_rope_theta", "model.local_rope_scaling"]
     yield model.attention == "gqa", "model.attention is gqa", ["model.mla"]
+    attending = [layer for layer in range(model.layers + model.mtp) if model.attends(layer)]
+    yield not attending, "no layer has attention", [*rotary, *(f"model.{key}" for key in _OF_ATTENTION)]
+    is_unembedded = every <= model.layers and not any(map(model.has_value_embedding, attending))
+    yield is_unembedded, "none of those layers has attention", ["model.value_embeddings_every"]
     for kind in RECURRENT_KINDS:
         yield kind not in model.attention_kinds, f"model.attention has no {kind}", [f"model.{kind}"]
     yield not model.mtp, "model.mtp is false", ["model.mtp_loss"]

@@ -57,10 +57,11 @@ def _context_cost(kind: UnitKind, context: ContextSizes) -> ContextCost:
 
 def _saved_in_fp8(kind: UnitKind, sizes: RankSizes, layer: LayerSpec) -> float:
     """An fp8 matmul keeps a byte of each input in place of two. Attention still keeps its own output."""
+    matmuls = {matrix.joined or matrix.name: matrix for matrix in kind.in_fp8 if matrix.layer == layer.name}
+    if isinstance(layer, MixerSpec) and (own := layer.saved_in_fp8([*matmuls.values()], sizes)) is not None:
+        return own
     change = 0.0
-    for spec in {
-        matrix.joined or matrix.name: matrix for matrix in kind.in_fp8 if matrix.layer == layer.name
-    }.values():
+    for spec in matmuls.values():
         if spec.axes[-1] in ("dim", "latent"):
             change -= 0 if sizes.splits_tokens else spec.shape[-1]  # a gathered input is kept as it came
         else:
@@ -168,7 +169,9 @@ class Estimate:
         kinds = {"weights": weights, "gradients": gradients, "optimizer": state, "activations": activations}
         kinds |= {"buffers": buffers, "communicators": 0}
         if self.device == "cuda":
-            groups = communicators(self.mesh, rank, self.ulysses, self._sums_over_cp)
+            mixers = (kind.spec.attention for kind in rank.units if isinstance(kind.spec, BlockSpec))
+            gathers_over_cp = any(mixer.gathers_over_cp for mixer in mixers)
+            groups = communicators(self.mesh, rank, self.ulysses, self._sums_over_cp or gathers_over_cp)
             kinds["communicators"] = communicator_bytes(groups)
         return {kind: round(size) for kind, size in kinds.items()}
 
@@ -264,7 +267,7 @@ class Estimate:
             flowing = 2 * self.hidden(kind) + (2 * model.dim if self.splits_tokens else 0)
             if isinstance(kind.spec, BlockSpec) and self.mesh.ep > 1:  # what arrives, and its sorted copy
                 flowing += 2 * kind.spec.feed_forward.routed_copies * model.routed_dim * self.padding
-            unit_bytes = again + stream + tokens * flowing * self.itemsize
+            unit_bytes = again + stream + tokens * max(flowing * self.itemsize, self._mixer_work_space(kind))
             unit_bytes += 2 * self._whole(kind.buckets, True, False) + self._whole(kind.buckets, False, True)
             # The unit before it in backward is being reduced meanwhile, and has given up its activations.
             before = ends.get("head", kind.buckets)
@@ -277,6 +280,14 @@ class Estimate:
                 last = self._whole(ends["embedding"], True, True) + self._reducing(kind.buckets)
                 needs.append(max(last, self._reducing(ends["embedding"])) + stream - activations)
         return p2p + max(needs)
+
+    def _mixer_work_space(self, kind: UnitKind) -> float:
+        """Bytes for each token. By then the feed-forward layer has given up its activations."""
+        if not isinstance(kind.spec, BlockSpec):
+            return 0
+        needed = kind.spec.attention.work_space(self.config, self.device, self.sizes, self.positions)
+        needed += 2 * self.config.model.dim * self.itemsize  # the gradients of its input and output
+        return needed - kind.spec.feed_forward.saved_per_token(self.sizes)
 
     def sent(self, pp_rank: int = 0, busiest: bool = False) -> dict[str, int]:
         """Bytes in one step, by axis. Muon's differ from rank to rank: the mean, or else the most."""

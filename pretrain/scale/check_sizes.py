@@ -25,7 +25,17 @@ def at_width(model: ModelConfig, dim: int) -> dict[str, Any]:
         return size and max(1, round(size * dim / model.dim))
 
     latents = {f"model.mla.{key}": scaled(getattr(model.mla, key)) for key in ("kv_rank", "query_rank")}
+    recurrent = {
+        f"model.{kind}.{key}": scaled(getattr(getattr(model, kind), key))
+        for kind, key in (("gdn", "heads"), ("gdn", "key_heads"), ("kda", "heads"), ("mamba2", "heads"))
+    }
+    for kind, key in ("gdn", "key_heads"), ("mamba2", "groups"):  # they must still divide the heads
+        if count := recurrent.get(f"model.{kind}.{key}", model.mamba2.groups):
+            recurrent[f"model.{kind}.{key}"] = nearest_divisor(
+                scaled(model.mixer_keys(kind).heads) or 1, count
+            )
     return {
+        **recurrent,
         "model.dim": dim,
         "model.heads": heads,
         "model.kv_heads": nearest_divisor(heads, scaled(model.key_heads) or 1),

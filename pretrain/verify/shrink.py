@@ -10,6 +10,7 @@ from pretrain.arch.model import plain_layers, unit_specs
 from pretrain.arch.teacher import with_changed_teacher
 from pretrain.arch.traits import value_of
 from pretrain.config import Config
+from pretrain.config.recurrent import RECURRENT_KINDS
 from pretrain.config.section import as_list
 from pretrain.data.length import global_batch
 from pretrain.sharding.mesh import Mesh
@@ -17,12 +18,15 @@ from pretrain.sharding.pipeline import stage_count
 from pretrain.sharding.sequence import micro_batch_rows, padded_length
 
 STEPS = 5
-_MLA_WIDTHS = (
+_LINKED_WIDTHS = (
     "model.dim",
     "model.base_dim",
     "model.head_dim",
     "model.rope_dim",
     "model.mla.",
+    "model.gdn.",
+    "model.kda.",
+    "model.mamba2.",
     "model.ffn_dim",
 )
 
@@ -94,9 +98,11 @@ def _as_fit_for_fp8(config: Config, small: dict[str, Any]) -> dict[str, int]:
         sizes = range(small.get(key, original), original + 1)
         return next(size for size in sizes if fit(size) == fit(original) and (original - size) % step == 0)
 
-    if "mla" in model.attention_kinds:  # too many of its widths bear on one another
+    if model.attention_kinds & {"mla", *RECURRENT_KINDS}:  # too many of their widths bear on one another
         return {
-            key: value_of(model, key.removeprefix("model.")) for key in small if key.startswith(_MLA_WIDTHS)
+            key: value_of(model, key.removeprefix("model."))
+            for key in small
+            if key.startswith(_LINKED_WIDTHS)
         }
     return {
         "model.dim": width("model.dim", model.dim, (1,), 1),

@@ -25,6 +25,7 @@ EXPERIMENTS = {
     "deep_narrow": Case("+experiment=deep_narrow"),
     "elastic": Case("+experiment=elastic", replays=False),
     "gpt2_124m": Case("+experiment=gpt2_124m", ranks=8),
+    "hybrid": Case("+experiment=hybrid"),
     "llama3_8b": Case("+experiment=llama3_8b train.global_batch=128", ranks=64),
     "micro": Case("+experiment=micro"),
     "openmoe": Case("+experiment=openmoe"),
@@ -66,7 +67,15 @@ def sparse_layout(options, ranks=8, rank=0):
     return model("qwen3_30b_a3b", ranks, f"model.layers=4 {options}", rank=rank)
 
 
+def recurrent_layout(options, ranks=4, rank=1):
+    mixers = "model.layers=4 model.attention=[gdn,kda,mamba2,conv] data.mask_documents=true"
+    return model("llama3_1b", ranks, f"{mixers} {options}", seq_len=2048, rows=1, rank=rank)
+
+
 LAYOUTS = {
+    "recurrent_tp": recurrent_layout("parallel.tp=4"),
+    "recurrent_cp": recurrent_layout("parallel.cp=4 train.deterministic=true"),
+    "recurrent_fp8": recurrent_layout("train.precision=fp8", ranks=1, rank=0),
     "replicas": layout("parallel.shard_size=1"),
     "sharded_optimizer": layout("", rank=3, rows=8),
     "sharded_parameters": layout(SHARDED, rank=1, rows=8),

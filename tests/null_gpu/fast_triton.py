@@ -13,6 +13,7 @@ WARP_SIZE = 32
 @functools.cache
 def install():
     import torch
+    from triton.runtime.autotuner import Autotuner
     from triton.runtime.jit import JITFunction
 
     compile_and_run = JITFunction.run
@@ -22,8 +23,10 @@ def install():
             return compile_and_run(kernel, *arguments, **named)
         return launch_uncompiled(kernel, *arguments, **named)
 
-    def launch_uncompiled(kernel, *arguments, grid, warmup, num_warps=4, num_stages=3, **named):
-        for name, value in kernel.signature.bind(*arguments, **named).arguments.items():
+    def launch_uncompiled(kernel, *arguments, grid, warmup, num_warps=4, num_stages=3, num_ctas=1, **named):
+        bound = kernel.signature.bind(*arguments, **named).arguments
+        grid = grid(bound) if callable(grid) else grid
+        for name, value in bound.items():
             tensor = getattr(value, "base", value)  # a descriptor holds its tensor there
             if isinstance(tensor, torch.Tensor) and not tensor.is_cuda:
                 raise ValueError(f"{name} of {kernel.__name__} cannot be accessed from Triton (cpu tensor?)")
@@ -35,7 +38,13 @@ def install():
         if error := driver.cuLaunchKernel(_handle(kernel.__name__), *grid, *block, 0, stream, None, None):
             raise RuntimeError(f"Triton Error [CUDA]: null GPU error {error}")
 
+    def run_untuned(tuner, *arguments, **named):
+        """fla-core's kernels are autotuned, and nothing here takes any time."""
+        tuner.nargs = dict(zip(tuner.arg_names, arguments, strict=False))
+        return tuner.fn.run(*arguments, **named, **tuner.prune_configs(named)[0].all_kwargs())
+
     JITFunction.run = run
+    Autotuner.run = run_untuned
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from pretrain.kernels.backends.fla import FLA
 from pretrain.kernels.check import compare
 from pretrain.kernels.registry import PLAIN, Kernels
 from pretrain.kernels.samples import Samples
@@ -30,6 +31,7 @@ KERNELS = PLAIN.keys() - {
     "matmul_into_",
     "scaled_matmul_",
     "orthogonalize_",
+    *FLA,  # fla-core's
 }  # cuBLAS's; bf16 alone
 FP8_PRODUCTS = ["scaled_grouped_matmul_", "scaled_grouped_weight_gradient_"]
 # From sm_89 on. The casts have atomics.

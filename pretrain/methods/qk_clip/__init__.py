@@ -18,7 +18,12 @@ class QkClip(Method):
     def is_on_in(self, config: Config) -> bool:
         return config.optim.qk_clip > 0
 
+    def wraps(self, layer: int) -> bool:
+        return super().wraps(layer) and self.model.attends(layer)
+
     def conflicts(self, config: Config) -> Iterator[str]:
+        if not any(map(self.wraps, range(self.model.layers))):
+            yield "optim.qk_clip limits attention's logits, and no layer has any. Use optim.qk_clip=0."
         if self.model.qk_norm:
             yield "model.qk_norm would undo optim.qk_clip. Use model.qk_norm=false or optim.qk_clip=0."
         if "mla" in self.model.attention_kinds:

@@ -12,6 +12,8 @@ class QkClipHooks(OptimizerHooks):
     """A key head that queries share, or a frozen matrix, stays as it is. The other takes all the factor."""
 
     def concerns(self, spec: TensorSpec) -> bool:
+        if not self.config.model.attends(spec.units[0] - 1):
+            return False
         shared = self.config.model.key_heads < self.config.model.heads
         name = spec.name.removesuffix("_bias")
         return name.endswith("attention.query") or (name.endswith("attention.key") and not shared)

@@ -29,7 +29,7 @@ class SparseAttention(Method):
 
     def wraps(self, layer: int) -> bool:
         """A layer with a window keeps it."""
-        return super().wraps(layer) and not self.model.window_of(layer)
+        return super().wraps(layer) and self.model.attends(layer) and not self.model.window_of(layer)
 
     def attention_blocks(self, layer: int) -> tuple[int, int] | None:
         sparse = self.model.sparse_attention
@@ -48,7 +48,10 @@ class SparseAttention(Method):
         return {"sparse_attention": SparseAttentionConfig(**kept)}
 
     def conflicts(self, config: Config) -> Iterator[str]:
-        if all(map(self.model.window_of, range(self.model.layers))):
+        attending = [layer for layer in range(self.model.layers) if self.model.attends(layer)]
+        if not attending:
+            yield "model.sparse_attention needs an attention layer. Use model.sparse_attention.block=0."
+        elif all(map(self.model.window_of, attending)):
             yield (
                 "model.sparse_attention is for the layers without a window, and model.window gives one to "
                 "all. Use model.window=null or model.sparse_attention.block=0."
