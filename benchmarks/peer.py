@@ -16,6 +16,9 @@ from pretrain.kernels.peak import synchronize
 from pretrain.preflight.synthetic import random_batch
 from pretrain.sharding.boxes import share
 
+# As with us: routers, and Gated DeltaNet's convolution and thin projections.
+NOT_FOR_MUON = ("mlp.gate.weight", "conv1d.weight", "in_proj_a.weight", "in_proj_b.weight")
+
 
 class Muon(torch.optim.Optimizer):
     """torch.optim.Muon's steps. That class iterates only in bf16, and refuses stacks of experts."""
@@ -89,9 +92,7 @@ def trainer(variant: Variant, config: Config, world: World) -> Callable[[int], d
     model = _model(config, variant.experts).to(world.device).train()
     hidden, others = [], []
     for name, weight in model.named_parameters():
-        is_hidden = (
-            ".layers." in name and weight.dim() > 1 and not name.endswith("mlp.gate.weight")
-        )  # a router
+        is_hidden = ".layers." in name and weight.dim() > 1 and not name.endswith(NOT_FOR_MUON)
         (hidden if is_hidden and config.optim.name == "muon" else others).append(weight)
     recipes: list[tuple[Any, list[Tensor], dict[str, Any]]] = [
         (torch.optim.AdamW, others, {"fused": True, "betas": (0.9, 0.95), "weight_decay": 0.1}),

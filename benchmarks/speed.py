@@ -52,6 +52,12 @@ DEEPSEEK = shape(
         "groups": 4, "top_groups": 2, "gate_scale": 2.5, "bias_rate": 0.001,
     },
 )  # fmt: skip
+# Qwen3.5's: heads of the published width, twice as many value heads as key heads, and a quarter rotated.
+QWEN3_5 = shape(
+    4, 512, dim=384, layers=4, heads=4, kv_heads=1, head_dim=128, rope_dim=32, ffn_dim=1024, vocab_size=8192,
+    attention=["gdn", "gdn", "gdn", "gqa"], gdn={"heads": 6, "key_heads": 3}, attention_gate=True,
+    qk_norm=True, zero_centered_norm=True,
+)  # fmt: skip
 
 
 class Race(NamedTuple):
@@ -70,6 +76,7 @@ RACES = {
     "experts": Race(EXPERTS, {"muon": 1.3}, 1.0),
     "gemma": Race(GEMMA, {"muon": 1.3}, 1.0),
     "deepseek": Race(DEEPSEEK, {"muon": 1.3}, 1.0),
+    "qwen3_5": Race(QWEN3_5, {"muon": 2.0}, 1.0),
 }
 
 
@@ -181,6 +188,8 @@ def _peer_variants(race: Race) -> Iterator[Any]:
         if race.config.model.moe.experts:
             for experts, compiled in ("grouped_mm", True), ("grouped_mm", False), ("eager", False):
                 yield peer.Variant(autocast, experts=experts, compile=compiled)
+        elif "gdn" in race.config.model.attention_kinds:
+            yield from (peer.Variant(autocast, compile=compiled) for compiled in (True, False))
         else:
             yield from (peer.Variant(autocast, zero) for zero in (False, True)[: race.ranks])
 
@@ -234,6 +243,22 @@ def document_masks(rounds: int) -> Iterator[str]:
     yield f"4,096 tokens run {speed:.2f}× as fast with document masks {verdict(speed > 1, 'over 1×')}"
 
 
+def long_sequences(rounds: int) -> Iterator[str]:
+    """With no attention layer, whose cost is quadratic. The first length's memory is mostly Python's."""
+    lengths = 1024, 4096, 16384
+    for kind in "gdn", "kda", "mamba2", "conv":
+        configs = [shape(1, n, dim=128, layers=2, heads=2, vocab_size=512, attention=kind) for n in lengths]
+        results = take_turns([functools.partial(ours, each) for each in configs], max(2, rounds // 2))
+        micros = [1e6 * median(each, "seconds") / n for each, n in zip(results, lengths, strict=True)]
+        memory = [each[-1]["memory"] for each in results]
+        added = [(memory[i] - memory[i - 1]) / (lengths[i] - lengths[i - 1]) / 2**10 for i in (1, 2)]
+        is_linear = micros[2] <= 1.2 * micros[0] and added[1] <= 1.2 * added[0]
+        yield (
+            f"{kind} at 1,024, 4,096 and 16,384 tokens: {', '.join(f'{each:.0f}' for each in micros)} µs a "
+            f"token; {added[0]:.0f}, then {added[1]:.0f} KiB for each more {verdict(is_linear, 'linear')}"
+        )
+
+
 def attention_alone(block: int, top_k: int, world: Any) -> Step:
     """Forward and backward on 8,192 tokens, with the choice of blocks. A block of 0 is dense."""
     import torch
@@ -269,6 +294,7 @@ CASES: dict[str, Callable[[int], Iterator[str]]] = {
     **{name: functools.partial(against_peer, race) for name, race in RACES.items()},
     "batches": large_batches,
     "masks": document_masks,
+    "lengths": long_sequences,
     "sparse": sparse_attention,
 }
 

@@ -1,8 +1,11 @@
 """The description of a sequence mixer: the layer of a block through which tokens see earlier ones."""
 
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
-from pretrain.arch.layer import LayerSpec
+from pretrain.arch.layer import LayerSpec, RankSizes
+from pretrain.arch.specs import TensorSpec
+from pretrain.config import Config
 
 
 class ContextSizes(NamedTuple):
@@ -32,6 +35,7 @@ class MixerSpec(LayerSpec):
     name = "attention"  # whatever the kind, since stored tensor names have it
     # Whether its module keeps its past in `inputs.cache`. If not, generation gives it all tokens each time.
     uses_cache: ClassVar[bool] = False
+    gathers_over_cp: ClassVar[bool] = False  # among all context ranks, which `plan` counts as a communicator
 
     def flops_per_token(self, seq_len: int) -> int:
         return super().flops_per_token(seq_len) + self.mixing_flops(seq_len)
@@ -47,3 +51,11 @@ class MixerSpec(LayerSpec):
     def context_cost(self, sizes: ContextSizes) -> ContextCost:
         """For `plan`."""
         return ContextCost()
+
+    def saved_in_fp8(self, matmuls: Sequence[TensorSpec], sizes: RankSizes) -> float | None:
+        """The bytes for each token that these fp8 matmuls add to `saved_per_token`. None: as in attention."""
+        return None
+
+    def work_space(self, config: Config, device: str, sizes: RankSizes, positions: int) -> float:
+        """Bytes for each token that its backward needs beyond those saved, where that is much."""
+        return 0

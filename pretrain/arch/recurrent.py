@@ -4,7 +4,9 @@ Gated DeltaNet, KDA and Mamba-2 are one layer with different gates: projections,
 recurrence (`kernels/ops/recurrence.py`), a gated norm and an output projection.
 """
 
+import importlib.util
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -13,8 +15,14 @@ import numpy as np
 
 from pretrain.arch.layer import RankSizes
 from pretrain.arch.mixer import ContextCost, ContextSizes, MixerSpec
-from pretrain.arch.specs import Shape, TensorSpec, tensor
+from pretrain.arch.specs import SPLIT_BY, Shape, TensorSpec, tensor
+from pretrain.config import Config
 from pretrain.registry import ATTENTIONS
+
+# As in kernels/chunked.py
+CHUNK = 64
+FEATURE_CHUNK = 16
+CHUNKS_IN_BLOCK = 16
 
 
 def initial_taps(random: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -79,8 +87,19 @@ class HeadSizes(NamedTuple):
         )
 
 
-class RecurrentSpec(MixerSpec):
+class ConstantStateSpec(MixerSpec):
     uses_cache = True
+    gathers_over_cp = True
+
+    def shrunk(self, tp: int, ep: int) -> dict[str, Any]:
+        """With no attention layer to shrink them, attention's keys must still suit the smaller model."""
+        if any(map(self.model.attends, range(self.model.layers))):
+            return {}
+        rotary = ("rope_dim", "rope_scaling", "local_rope_scaling")
+        return {"model.head_dim": 2} | {f"model.{key}": None for key in rotary}
+
+
+class RecurrentSpec(ConstantStateSpec):
     rule: ClassVar[str]  # of the recurrence, and the name of its group of keys
 
     @cached_property
@@ -108,11 +127,15 @@ class RecurrentSpec(MixerSpec):
             specs += in_heads(heads, conv_tensors(f"{name}_conv", sizes.conv_size, conv_bias, **rows))
         return specs
 
-    def decay_tensors(self, per_head: int = 1) -> list[TensorSpec]:
+    @property
+    def decays_per_head(self) -> int:
+        return self.sizes.key_dim if self.rule == "kda" else 1
+
+    def decay_tensors(self) -> list[TensorSpec]:
         heads = self.sizes.heads
         return [
             replace(tensor("a_log", "decay", heads=heads), initial=initial_a_log),
-            replace(tensor("dt_bias", "decay", heads=heads * per_head), initial=initial_dt_bias),
+            replace(tensor("dt_bias", "decay", heads=heads * self.decays_per_head), initial=initial_dt_bias),
         ]
 
     def mixing_flops(self, seq_len: int) -> int:
@@ -120,14 +143,71 @@ class RecurrentSpec(MixerSpec):
         sizes = self.sizes
         return 6 * (2 if self.rule == "mamba2" else 3) * sizes.values * sizes.key_dim
 
-    def saved_per_token(self, sizes: RankSizes) -> float:
-        """The projections, the convolution's output, and the recurrence's before and after its norm."""
+    def saved_by_heads(self, sizes: RankSizes) -> float:
+        """The input, the projections, the convolution's output, and the recurrence's around its norm."""
         own = self.sizes.on_rank(sizes.tp)
         elements = sizes.residual + 2 * own.channels + 3 * own.values
-        return elements * sizes.itemsize + 4 * own.heads * sizes.sum_itemsize
+        gates = 3 * own.heads * self.decays_per_head + own.heads  # the decay at each of its steps, and β
+        return elements * sizes.itemsize + gates * sizes.sum_itemsize
+
+    def saved_in_fp8(self, matmuls: Sequence[TensorSpec], sizes: RankSizes) -> float:
+        """A thin projection stays in bf16, and so still keeps the layer's input."""
+        change = 0.0
+        for spec in matmuls:
+            is_gathered = sizes.splits_tokens and spec.axes[0] in SPLIT_BY  # then it is kept as it came
+            if spec.writes_the_stream:
+                change -= self.sizes.on_rank(sizes.tp).values
+            elif not is_gathered:
+                change += sizes.residual if spec.axes[1] == "dim" else -spec.shape[1]
+        return change
+
+    def tp_collectives(self, sizes: RankSizes) -> tuple[float, float]:
+        """Also the outputs of the thin projections, and KDA's low-rank inputs."""
+        once, again = super().tp_collectives(sizes)
+        thin = sum(spec.shape[0] for spec in self.tensors() if spec.kind == "gate") / self.model.dim
+        low_rank = 2 * self.sizes.key_dim / self.model.dim * (self.rule == "kda")
+        if not sizes.splits_tokens:
+            return once, again
+        return once + 2 * thin + 3 * low_rank, again + thin + low_rank
+
+    def work_space(self, config: Config, device: str, sizes: RankSizes, positions: int) -> float:
+        """Of the recurrence's backward. The counts of temporaries are fitted to torch's allocator."""
+        own = self.sizes.on_rank(sizes.tp)
+        gradients = own.channels * sizes.itemsize
+        if device == "cpu":
+            return gradients
+        key_dim = own.key_dim
+        value_dim = own.value_dim
+        if config.parallel.cp > 1 and self.rule != "mamba2":
+            value_dim += key_dim
+        state = key_dim * value_dim
+        suits_fla = sizes.itemsize == 2 and key_dim <= 256 and key_dim % 16 == value_dim % 16 == 0
+        if suits_fla and not config.train.deterministic and importlib.util.find_spec("fla"):
+            of_keys = (13 if self.rule == "kda" else 4) * key_dim
+            of_values = 2 * value_dim + 4.5 * own.value_dim
+            return own.heads * (2 * state / CHUNK + of_keys + of_values) * sizes.itemsize
+        chunk = FEATURE_CHUNK if self.rule == "kda" else CHUNK
+        of_head = 3 * state / chunk + 10 * key_dim + 4 * value_dim + chunk * (3 * self.decays_per_head + 2)
+        in_block = min(1, CHUNKS_IN_BLOCK * chunk / positions * (2 if config.parallel.cp > 1 else 1))
+        return gradients + in_block * own.heads * of_head * sizes.sum_itemsize
 
     def context_cost(self, sizes: ContextSizes) -> ContextCost:
-        return ContextCost()
+        """See `parallel/recurrent.py`. A rank gathers the states of all chunks, and folds them."""
+        own = self.sizes.on_rank(sizes.tp)
+        ranks = sizes.ring * sizes.ulysses
+        state = own.values * own.key_dim
+        if self.rule == "mamba2":
+            gathered = state
+            saved = own.channels + own.keys + own.values
+        else:
+            gathered = state + own.heads * own.key_dim**2  # with its transition
+            saved = own.channels * (self.rule == "gdn") + own.values + 2 * own.heads * own.key_dim
+        of_row = 2 * gathered * sizes.sum_itemsize + 2 * (own.conv_size - 1) * own.channels * sizes.itemsize
+        folded = 2 * ranks * (gathered + state) * sizes.sum_itemsize
+        return ContextCost(
+            ring_saved=saved * sizes.itemsize + folded / sizes.positions,
+            ring_sent=(sizes.forward_passes + 1) * (ranks - 1) * of_row / sizes.positions,
+        )
 
 
 @ATTENTIONS.register("gdn")
@@ -158,9 +238,15 @@ class GatedDeltaNetSpec(RecurrentSpec):
             tensor("output_norm", "norm", head_dim=sizes.value_dim),
         ]
 
+    def saved_per_token(self, sizes: RankSizes) -> float:
+        return self.saved_by_heads(sizes)
+
     def shrunk(self, tp: int, ep: int) -> dict[str, Any]:
         sizes = self.sizes
-        return {"model.gdn.key_dim": min(sizes.key_dim, 8), "model.gdn.value_dim": min(sizes.value_dim, 12)}
+        return super().shrunk(tp, ep) | {
+            "model.gdn.key_dim": min(sizes.key_dim, 8),
+            "model.gdn.value_dim": min(sizes.value_dim, 12),
+        }
 
 
 @ATTENTIONS.register("kda")
@@ -182,7 +268,7 @@ class KimiDeltaAttentionSpec(RecurrentSpec):
         by_head = [
             tensor("decay", "matrix", heads=sizes.keys, head_dim=rank),
             tensor("gate", "matrix", heads=sizes.values, head_dim=rank),
-            *self.decay_tensors(per_head=sizes.key_dim),
+            *self.decay_tensors(),
             tensor("output", "matrix", dim=dim, heads=sizes.values),
         ]
         return [
@@ -194,8 +280,12 @@ class KimiDeltaAttentionSpec(RecurrentSpec):
             tensor("output_norm", "norm", head_dim=sizes.value_dim),
         ]
 
+    def saved_per_token(self, sizes: RankSizes) -> float:
+        low_rank = 2 * self.sizes.key_dim * sizes.residual / self.model.dim
+        return self.saved_by_heads(sizes) + low_rank * sizes.itemsize
+
     def shrunk(self, tp: int, ep: int) -> dict[str, Any]:
-        return {"model.kda.head_dim": min(self.sizes.key_dim, 8)}
+        return super().shrunk(tp, ep) | {"model.kda.head_dim": min(self.sizes.key_dim, 8)}
 
 
 @ATTENTIONS.register("mamba2")
@@ -227,20 +317,25 @@ class Mamba2Spec(RecurrentSpec):
             *linear_tensors("decay", None, bias, "gate", out=sizes.heads, dim=dim),
         ]
 
+    def saved_per_token(self, sizes: RankSizes) -> float:
+        """Where a group lies on several ranks, its gate and its norm are not fused."""
+        own = self.sizes.on_rank(sizes.tp)
+        is_split = own.heads * self.sizes.key_heads != own.key_heads * self.sizes.heads
+        return self.saved_by_heads(sizes) + 3 * own.values * is_split * sizes.itemsize
+
     def shrunk(self, tp: int, ep: int) -> dict[str, Any]:
         sizes = self.sizes
-        return {
+        return super().shrunk(tp, ep) | {
             "model.mamba2.head_dim": min(sizes.value_dim, 8),
             "model.mamba2.state_dim": min(sizes.key_dim, 12),
         }
 
 
 @ATTENTIONS.register("conv")
-class GatedConvSpec(MixerSpec):
+class GatedConvSpec(ConstantStateSpec):
     """LFM2's layer (arXiv 2511.23404): output(gate * conv(key * value)). Its paper has C, B and x."""
 
     module = "pretrain.model.recurrent:GatedConv"
-    uses_cache = True
 
     def tensors(self) -> list[TensorSpec]:
         dim = self.model.dim

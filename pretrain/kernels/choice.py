@@ -12,6 +12,7 @@ from typing import Literal
 
 import torch
 
+from pretrain.kernels.backends import fla
 from pretrain.kernels.check import disagreement, flags_of
 from pretrain.kernels.registry import Call, Kernel, Kernels
 
@@ -19,7 +20,7 @@ log = logging.getLogger("pretrain")  # not the console's, so that this package i
 
 Choice = Literal["auto", "reference"]
 # Modules with `load(device) -> {primitive: kernel}`, the preferred one first.
-BACKENDS = {"cpu": ["cpu"], "cuda": ["vendor", "triton.tma", "triton"]}
+BACKENDS = {"cpu": ["cpu"], "cuda": ["vendor", "triton.tma", "triton", "fla"]}
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -134,6 +135,7 @@ def _gpu_and_libraries(device: torch.device) -> list[object]:
         torch.__version__,
         torch.backends.cudnn.version(),
         getattr(sys.modules.get("triton"), "__version__", None),
+        fla.version(),
     ]
 
 

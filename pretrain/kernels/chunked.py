@@ -49,7 +49,7 @@ class Tokens(NamedTuple):
         return Tokens(*(x if x is None else x[:, positions] for x in self))  # type: ignore[arg-type]
 
 
-def inverse_length(x: Tensor) -> Tensor:
+def _inverse_length(x: Tensor) -> Tensor:
     return (x.square().sum(-1, keepdim=True) + L2_EPS).rsqrt()
 
 
@@ -64,8 +64,8 @@ class Block:
         self.q, self.k, self.v, log_decay = map(self.chunked, tokens[:4])
         self.beta = self.chunked(tokens.beta[..., None])
         if delta:
-            self.q_scale = inverse_length(self.q)
-            self.k_scale = inverse_length(self.k)
+            self.q_scale = _inverse_length(self.q)
+            self.k_scale = _inverse_length(self.k)
             self.q = self.q * (self.q_scale * self.q.shape[-1] ** -0.5)
             self.k = self.k * self.k_scale
         self._make_decays(log_decay, tokens.resets)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrain import kernels
+from pretrain.kernels.backends import fla
 from pretrain.kernels.precision import upcast
 from pretrain.model.cache import State
 from pretrain.model.inputs import Inputs
@@ -38,6 +39,8 @@ class Recurrent(nn.Module):
         self.output_norm = parts["output_norm"]
         self.eps = parts.config.model.norm_eps
         self.output = parts.linear("output")
+        if self.a_log.is_cuda:
+            fla.say_if_missing()
 
     def _key_heads_in_use(self, first_key: int) -> list[int] | None:
         """Where `tp` cuts through groups of heads: the key head that each of this rank's heads reads."""

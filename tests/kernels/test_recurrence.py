@@ -15,6 +15,25 @@ from pretrain.kernels.ops.short_conv import plain_short_conv
 CPU = torch.device("cpu")
 
 
+def token_by_token(rule, q, k, v, log_decay, beta, resets, state):
+    delta = rule != "mamba2"
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
+    if delta:
+        q = q / (q.square().sum(3, keepdim=True) + 1e-6).sqrt() / q.shape[3] ** 0.5
+        k = k / (k.square().sum(3, keepdim=True) + 1e-6).sqrt()
+    decay = log_decay.exp() if resets is None else log_decay.exp() * ~resets[..., None, None]
+    if state is None:
+        state = q.new_zeros(len(q), v.shape[2], q.shape[3], v.shape[3])
+    outputs = []
+    by_position = (x.unbind(1) for x in (q, k, v, decay, beta))
+    for query, key, value, kept, strength in zip(*by_position, strict=True):
+        state = kept[..., None] * state
+        error = value - (key[..., None] * state).sum(2) if delta else value
+        state = state + key[..., None] * (strength[..., None] * error)[:, :, None]
+        outputs.append((query[..., None] * state).sum(2))
+    return torch.stack(outputs, 1), state
+
+
 def drawn_call(rule, length, seed, dtype=torch.float64, strongest=1.0):
     draw = random.Random(seed)
     torch.manual_seed(seed)
@@ -55,12 +74,13 @@ def assert_tuned_is_plain(tuned, plain, *call):
 def test_the_chunked_form_is_the_plain_recurrence_at_any_length(rule, monkeypatch):
     monkeypatch.setattr(chunked, "CHUNKS_IN_BLOCK", 2)
     for seed, length in enumerate([1, 1, 2, 15, 16, 17, 63, 64, 65, 128, 129, 277]):
-        assert_tuned_is_plain(kernels.recurrence, plain_recurrence, rule, *drawn_call(rule, length, seed))
+        for form in kernels.recurrence, plain_recurrence:
+            assert_tuned_is_plain(form, token_by_token, rule, *drawn_call(rule, length, seed))
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_a_decay_that_wipes_the_state_overflows_nothing(rule):
-    assert_tuned_is_plain(kernels.recurrence, plain_recurrence, rule, *drawn_call(rule, 70, 1, strongest=900))
+    assert_tuned_is_plain(kernels.recurrence, token_by_token, rule, *drawn_call(rule, 70, 1, strongest=900))
 
 
 def test_the_short_convolution_is_torchs_on_each_document():

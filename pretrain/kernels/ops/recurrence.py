@@ -10,13 +10,11 @@ Under the delta rule, k is first scaled to length 1, and q to length 1 / √key_
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pretrain.kernels import chunked
-from pretrain.kernels.chunked import Tokens, inverse_length
+from pretrain.kernels.chunked import Tokens
 from pretrain.kernels.gradients import Function
-from pretrain.kernels.precision import upcast
 from pretrain.kernels.registry import Call, Kernel, op, primitive
 from pretrain.kernels.samples import Samples, samples
 
@@ -35,23 +33,7 @@ def plain_recurrence(
     resets: Tensor | None = None,
     state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """A token at a time."""
-    delta = rule != "mamba2"
-    q, k = (upcast(x).repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
-    if delta:
-        q = q * inverse_length(q) * q.shape[3] ** -0.5
-        k = k * inverse_length(k)
-    decay = log_decay.exp() if resets is None else log_decay.exp() * ~resets[..., None, None]
-    if state is None:
-        state = q.new_zeros(len(q), v.shape[2], q.shape[3], v.shape[3])
-    outputs = []
-    by_position = (x.unbind(1) for x in (q, k, v, decay, beta))
-    for query, key, value, kept, strength in zip(*by_position, strict=True):
-        state = kept[..., None] * state
-        error = value - (key[..., None] * state).sum(2) if delta else value
-        state = state + key[..., None] * (strength[..., None] * error)[:, :, None]
-        outputs.append((query[..., None] * state).sum(2))
-    return torch.stack(outputs, 1).to(v.dtype), state
+    return chunked.forward(Tokens(q, k, v, log_decay, beta, resets), state, rule != "mamba2")
 
 
 # The primitives. Each rule has its own, so that a run checks only the kernels that it uses.

@@ -3,4 +3,5 @@
 #include "newton_schulz.h"
 #include "attention.h"
 #include "rows.h"
+#include "recurrent.h"
 #include "updates.h"

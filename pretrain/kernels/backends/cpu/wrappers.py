@@ -9,7 +9,9 @@ from pretrain.kernels.backends.cpu.build import call
 from pretrain.kernels.backends.results import by_query, starting_lse
 from pretrain.kernels.ops.activations import ACTIVATIONS, GATED
 from pretrain.kernels.ops.attention import KernelOptions
+from pretrain.kernels.ops.gated_norm import GATINGS
 from pretrain.kernels.ops.newton_schulz import NORM_FLOOR, restart_span
+from pretrain.kernels.ops.recurrence import RULES, new_gradients, new_results
 from pretrain.kernels.registry import Backend
 
 KERNELS = Backend()
@@ -461,3 +463,74 @@ def sum_of_squares(flat: Tensor) -> Tensor:
     partial = flat.new_empty(1 + flat.numel() // 2**16, dtype=torch.float64)
     call("sum_of_squares", partial, flat.reshape(-1).contiguous())
     return partial.sum()
+
+
+# Recurrent layers
+
+
+def _declare_recurrence(rule: str) -> None:
+    delta = rule != "mamba2"
+
+    def forward(*inputs: Any) -> tuple[Tensor, Tensor]:
+        results = new_results(*inputs)
+        call("recurrence_forward", *results, *map(_rows, inputs), delta)
+        return results
+
+    def backward(grad: Tensor, grad_state: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
+        grad_q, grad_k, *others = new_gradients(grad, grad_state, *inputs)
+        rows, length, key_heads, key_dim = grad_q.shape
+        shares_keys = grad.shape[2] > key_heads
+        by_head: Any = grad_q, grad_k
+        if shares_keys:
+            by_head = grad_state.new_empty(2, rows, length, grad.shape[2], key_dim)
+        call("recurrence_backward", *by_head, *others, *map(_rows, (grad, grad_state, *inputs)), delta)
+        if shares_keys:
+            grad_q[:], grad_k[:] = by_head.unflatten(3, (key_heads, -1)).sum(4)
+        return grad_q, grad_k, *others
+
+    KERNELS[f"{rule}_forward"] = forward
+    KERNELS[f"{rule}_backward"] = backward
+
+
+for _rule in RULES:
+    _declare_recurrence(_rule)
+
+
+@KERNELS.kernel
+def short_conv_forward(
+    x: Tensor, taps: Tensor, bias: Tensor | None, reach: Tensor | None, silu: bool
+) -> Tensor:
+    y = _like(x)
+    call("short_conv_forward", y, *map(_rows, (x, taps, bias)), reach, silu)
+    return y
+
+
+@KERNELS.kernel
+def short_conv_backward(
+    grad: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None, reach: Tensor | None, silu: bool
+) -> Any:
+    if len(taps) > 16:
+        return NotImplemented
+    grad_x = _like(x)
+    partial = taps.new_zeros(min(1 + x.shape[:2].numel() // 64, 128), len(taps) + 1, x.shape[2])
+    call("short_conv_backward", grad_x, partial, *map(_rows, (grad, x, taps, bias)), reach, silu)
+    return grad_x, partial.sum(0)
+
+
+@KERNELS.kernel
+def gated_norm_forward(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gating: str) -> Tensor:
+    y = _like(x)
+    by_group = _rows(weight).expand(x.shape[1:])
+    call("gated_norm_forward", y, _rows(x), _rows(gate), by_group, eps, GATINGS.index(gating))
+    return y
+
+
+@KERNELS.kernel
+def gated_norm_backward(
+    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float, gating: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    grads = _like(x), _like(x)
+    partial = _partial_sums(grads[0].flatten(1))
+    inputs = *map(_rows, (grad, x, gate)), _rows(weight).expand(x.shape[1:])
+    call("gated_norm_backward", *grads, partial, *inputs, eps, GATINGS.index(gating))
+    return *grads, partial.view(-1, *weight.shape).sum(0)
