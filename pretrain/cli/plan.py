@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from pretrain.arch.model import parameter_count
+from pretrain.arch.teacher import teacher_config
 from pretrain.comm.devices import DEVICES, GIB, Device, find_device
 from pretrain.compose.arguments import add_config_arguments, compose_config
 from pretrain.config.origins import Level
@@ -61,7 +62,12 @@ def run(arguments: argparse.Namespace) -> None:
     device = _device(arguments)
     config = compose_config(arguments.overrides, arguments.config_dir)
     keys = config.keys_from(Level.SAVED)
-    if config.model.init_from or config.checkpoint.load or not config.model.vocab_size:
+    if (
+        config.model.init_from
+        or config.checkpoint.load
+        or config.train.distill.teacher
+        or not config.model.vocab_size
+    ):
         from pretrain.preflight.synthetic import without_data
 
         config = without_data(config)
@@ -78,9 +84,11 @@ def run(arguments: argparse.Namespace) -> None:
             f"A step of {rows} × {seq_len} tokens cannot keep {ranks} ranks busy. "
             "Give the run's train.global_batch and data.seq_len."
         )
+    teacher = teacher_config(config)
     report = {
         "parameters": parameter_count(config.model),
         "active_parameters": parameter_count(config.model, active=True),
+        "teacher_parameters": parameter_count(teacher.model) if teacher else 0,
         "world_size": ranks,
         "device": device._asdict(),
         "precision": config.train.precision,
@@ -124,7 +132,8 @@ def _show(report: dict[str, Any]) -> None:
     active = f" ({report['active_parameters']:,} active)" * (
         report["active_parameters"] != report["parameters"]
     )
-    print(f"{report['parameters']:,} parameters{active}, in {report['precision']}")
+    taught = f" and a teacher of {report['teacher_parameters']:,}" * bool(report["teacher_parameters"])
+    print(f"{report['parameters']:,} parameters{active}{taught}, in {report['precision']}")
     steps, rows, length, tokens = (report[key] for key in ("steps", "global_batch", "seq_len", "tokens"))
     if tokens == steps * rows * length:
         print(f"{steps:,} steps of {rows:,} × {length:,} tokens")

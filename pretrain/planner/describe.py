@@ -3,9 +3,8 @@
 from typing import Any
 
 from pretrain.arch.fp8 import fp8_share
-from pretrain.arch.model import unit_flops
 from pretrain.comm.devices import GIB, Device
-from pretrain.data.length import tokens_through, total_steps
+from pretrain.data.length import flops_per_token, tokens_through, total_steps
 from pretrain.planner.search import Candidate, Search
 
 
@@ -13,7 +12,7 @@ def describe(layout: Candidate, device: Device) -> dict[str, Any]:
     estimate = layout.estimate
     config = layout.estimate.config
     tokens_per_s = estimate.global_rows * max(config.data.seq_lens) / layout.step_seconds
-    flops = sum(unit_flops(config.model, max(config.data.seq_lens)))
+    flops = flops_per_token(config)(max(config.data.seq_lens))
     peak = device.bf16_flops / (1 - (fp8_share(config) / 2 if device.name != "cpu" else 0))
     return {
         "overrides": layout.overrides,

@@ -15,12 +15,14 @@ from pretrain.arch.feed_forward import FeedForwardSpec
 from pretrain.arch.layer import LayerSpec, RankSizes
 from pretrain.arch.method import methods_of
 from pretrain.arch.mixer import ContextCost, ContextSizes, MixerSpec
+from pretrain.arch.teacher import teacher_config
 from pretrain.config import Config
 from pretrain.data.length import global_batch, sequence_length
 from pretrain.planner.communicators import communicator_bytes, communicators
 from pretrain.planner.footprint import BucketSize, Footprint, Footprints, UnitKind
 from pretrain.planner.muon_traffic import muon_elements, muon_sent
 from pretrain.planner.schedules import deferred_bytes, in_flight
+from pretrain.planner.teacher import TeacherCosts
 from pretrain.sharding.boxes import share
 from pretrain.sharding.code_layout import code_sizes
 from pretrain.sharding.mesh import Mesh
@@ -143,6 +145,9 @@ class Estimate:
             itemsize=self.itemsize,
             sum_itemsize=self.sum_itemsize,
         )
+        self.teacher: TeacherCosts | None = None
+        if teacher := teacher_config(config):
+            self.teacher = TeacherCosts(Estimate(teacher, world_size, device, footprints.teacher))
 
     def memory(self, pp_rank: int = 0) -> dict[str, int]:
         """Bytes by kind. Their sum is the peak: `buffers` is whatever else is alive at that moment."""
@@ -156,6 +161,7 @@ class Estimate:
             weights += 0 if self._transient(bucket) and self.mesh.pp == 1 else count * 2 * bucket.in_fp8
             gradients += count * held * self.sum_itemsize
             state += count * (master + bucket.slots) * self.sum_itemsize
+        weights += self.teacher.weights(pp_rank) if self.teacher else 0
         activations = self._activations(rank)
         if (
             pp_rank < self.mesh.pp - 1 and self.micro_batches <= self.mesh.pp - pp_rank
@@ -253,11 +259,16 @@ class Estimate:
         stream = tokens * self.residual * self.itemsize
         p2p = 4 * self.streams * stream if self.mesh.pp > 1 else 0
         needs = []
+        if teacher := self.teacher:  # it runs before its micro-batch has any activations
+            p2p += 2 * teacher.stream if self.mesh.pp > 1 else 0
+            held = min(self.micro_batches, self.mesh.pp - rank.pp_rank) * len(rank.stages)
+            needs.append(teacher.work_space(rank.pp_rank) - activations / held)
         if "head" in ends:
             vocabulary = math.ceil(model.vocabulary / self.mesh.tp)
-            logits = min(tokens, HEAD_CHUNK_TOKENS[self.device]) * vocabulary
+            logits = min(tokens * (2 if teacher else 1), HEAD_CHUNK_TOKENS[self.device]) * vocabulary
             logits = 3 * tokens * vocabulary if self.config.train.kernels == "reference" else logits
             head = (logits + tokens * model.dim) * self.itemsize + self._whole(ends["head"], True, True)
+            head += teacher.at_head(rank.pp_rank) if teacher else 0
             # The logits live only in forward, and the activations may peak later.
             needs.append(head + self._activations(rank, at_head=True) - activations)
         for kind in rank.units:
@@ -317,7 +328,8 @@ class Estimate:
             "pp": (2 * len(rank.stages) - ends) * tokens * between * self.itemsize,
             "ep": all_to_alls * dispatched * tokens,
         }
-        return {axis: round(size) for axis, size in sizes.items()}
+        teachers = self.teacher.sent(pp_rank) if self.teacher else {}
+        return {axis: round(size + teachers.get(axis, 0)) for axis, size in sizes.items()}
 
     def all_to_all_bytes(self, layer: FeedForwardSpec) -> float:
         """What a rank sends for each token in one of a layer's all-to-alls."""
@@ -331,6 +343,8 @@ class Estimate:
             reduces = self.micro_batches * max(1, len(users & {"embedding", "head"}))
             # The ends turn round while they still hold their weights.
             gathers = reduces + ("embedding" in users) if users & {"embedding", "head"} else 2 * reduces
+            if self.teacher and "embedding" in users:  # its passes lie between two of the student's
+                gathers += self.micro_batches - 1
         sent = gathers * self.gather_bytes(bucket) + reduces * self.reduce_bytes(bucket)
         return sent + self.replica_bytes(bucket)
 

@@ -13,6 +13,7 @@ from pretrain.arch.method import methods_in, stream_count
 from pretrain.arch.model import first_trained_unit, model_specs, unit_flops, unit_specs
 from pretrain.arch.specs import TensorSpec
 from pretrain.arch.state import matrix_slots, sharded_slots
+from pretrain.arch.teacher import teacher_config
 from pretrain.config import Config
 from pretrain.errors import UserError
 from pretrain.sharding.mesh import Mesh
@@ -71,6 +72,8 @@ class Footprints:
     """For one model, optimizer and sequence length."""
 
     def __init__(self, config: Config) -> None:
+        teacher = teacher_config(config)
+        self.teacher: Footprints | None = Footprints(teacher) if teacher else None
         self._units = unit_specs(config.model)
         self._flops = unit_flops(config.model, max(config.data.seq_lens))
         self._stages = functools.cache(lambda count: balance_stages(self._flops, count))

@@ -13,6 +13,7 @@ from pretrain.planner.footprint import Footprint, UnitKind
 from pretrain.planner.launches import step_launches
 from pretrain.planner.schedules import bubble, exposed_messages
 from pretrain.planner.speeds import Speeds
+from pretrain.planner.teacher_time import teacher_seconds
 from pretrain.planner.unit_time import UnitTime, UnitTimer
 
 BEST_UTILISATION = 0.72  # of the data sheet's FLOP/s, on large matrices
@@ -78,6 +79,11 @@ class StepTime:
                 exposed += count * units * timeline.exposed
                 communicating += count * units * timeline.communicating
         compute += deferred
+        if estimate.teacher:
+            teaching, traffic = teacher_seconds(estimate.teacher.estimate, self.speeds, pp_rank)
+            compute += teaching
+            exposed += traffic.exposed
+            communicating += traffic.total
         compute += self._waiting_for_the_host(rank, compute + exposed)
         waits = bubble(self.mesh.pp, len(rank.stages), count, estimate.schedule, compute + exposed, deferred)
         waits += 2 * (self.mesh.pp - 1) * self._message_seconds()  # to the last stage, and back
