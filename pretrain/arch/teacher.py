@@ -26,6 +26,7 @@ def teacher_config(config: Config) -> Config | None:
         update={
             "model": model,
             "train": config.train.model_copy(update=forward_only | {"precision": precision}),
+            "parallel": config.parallel.model_copy(update={"compress_gathers": False}),
             "optim": _PLAIN_OPTIMIZER,  # here and in `log`, some keys add modules to a block
             "log": _PLAIN_LOG,
         }

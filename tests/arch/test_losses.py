@@ -24,7 +24,7 @@ def focal(logits, targets):
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 def test_its_gradients_are_those_of_plain_torch_and_the_metric_is_cross_entropy(monkeypatch, kernels):
-    monkeypatch.setattr("pretrain.kernels.ops.losses.PART_ELEMENTS", 5 * 301)
+    monkeypatch.setitem(pretrain.kernels.ops.losses.PART_ELEMENTS, "cpu", 5 * 301)
     monkeypatch.setitem(pretrain.kernels.ops.head.CHUNK_TOKENS, "cpu", 12)
     pretrain.register_loss("focal")(focal)
     engine = Engine(small_config(**FOCAL | {"train.kernels": kernels}), World.alone())

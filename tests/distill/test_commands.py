@@ -136,12 +136,14 @@ def test_what_cannot_work_is_refused_by_name(place):
 
 
 def test_a_teachers_plugins_must_be_the_students_too(place):
-    plugin = f"plugins={EXAMPLES / 'gated_attention.py'}"
-    place.train("teacher", plugin, "model.attention=gated", "train.stop_at=0")
+    plugin = f"plugins={EXAMPLES / 'recurrent.py'}"
+    place.train("teacher", plugin, "model.attention=recurrent", "train.stop_at=0")
     forget_plugins()
     refusal = told_once(place.train("a", "--trust-plugins", *TAUGHT, status=2))
-    place.train("a", *TAUGHT, re.search(r"'(plugins=.*)'", refusal)[1], "train.stop_at=1")
-    assert place.column("a", "distill_loss")[0] > 0
+    place.train("a", *TAUGHT, re.search(r"'(plugins=.*)'", refusal)[1], "train.stop_at=0")
+    place.resume("a", "--trust-plugins", "train.stop_at=1")
+    divergence = first_divergence(place, "a", pretrain.load_model("teacher", trust_plugins=True))
+    assert place.column("a", "distill_loss") == [pytest.approx(divergence)]
 
 
 def test_a_pruned_model_learns_from_the_whole_one_and_stays_pruned(place):
@@ -153,6 +155,17 @@ def test_a_pruned_model_learns_from_the_whole_one_and_stays_pruned(place):
     assert 0 < divergences[-1] < 0.7 * divergences[0]
     weight = pretrain.load_model("healed").get_parameter("model.layers.0.mlp.up")
     assert (weight == 0).double().mean() == 0.5
+
+
+def test_a_student_of_the_teachers_layers_can_teach_in_turn(place):
+    def train(name, *keys):
+        words = [word for word in place.words(name, "train.stop_at=1") if not word.startswith("model.")]
+        call(*words, "train.kernels=auto", *keys)
+        return place.column(name, "distill_loss")[0]
+
+    place.train("teacher", *LARGER, "train.stop_at=0")
+    assert train("cut", TAUGHT[0], "model.init_from=teacher", "model.init_layers=[1]") > 0
+    assert train("same", "train.distill.teacher=cut", "model.init_from=cut") == 0
 
 
 @pytest.mark.slow

@@ -114,7 +114,7 @@ def all_match_plain_torch(world, cases):
     with pytest.MonkeyPatch.context() as patch:  # several chunks, each of several parts
         patch.setitem(head.CHUNK_TOKENS, "cpu", 22)
         patch.setattr(head, "WANTS_PADDING", {"cpu"})
-        patch.setattr(losses, "PART_ELEMENTS", 5 * 301)
+        patch.setitem(losses.PART_ELEMENTS, "cpu", 5 * 301)
         for changes in cases:
             assert_matches_plain_torch(world, changes)
 

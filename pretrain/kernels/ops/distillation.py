@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pretrain.kernels.ops.head import padded_weight
 from pretrain.kernels.ops.linear import matmul_into_
-from pretrain.kernels.ops.losses import ChunkLoss, CrossEntropy, VocabularyShard, ranks_statistics
+from pretrain.kernels.ops.losses import ChunkLoss, CrossEntropy, VocabularyShard, ranks_statistics, row_parts
 from pretrain.kernels.ops.soft_cap import soft_cap, soft_cap_slope
 from pretrain.kernels.precision import accumulation_dtype, upcast
 from pretrain.kernels.registry import Call, no_result, primitive
@@ -79,9 +79,13 @@ def soft_statistics(
     teacher_softcap: float | None = None,
 ) -> Tensor:
     """[3, tokens] fp32: `plain_soft_statistics` of the two, each capped and divided by the temperature."""
-    return plain_soft_statistics(
-        softened(logits, softcap, temperature), softened(teacher, teacher_softcap, temperature)
-    )
+    statistics = _statistics_of(logits)
+    for rows in row_parts(logits, logits.shape[1]):
+        statistics[:, rows] = plain_soft_statistics(
+            softened(logits[rows], softcap, temperature),
+            softened(teacher[rows], teacher_softcap, temperature),
+        )
+    return statistics
 
 
 @primitive("logits", fake=no_result)
@@ -100,18 +104,20 @@ def distilled_gradient_(
     `lse` [3, tokens] has the log-sum-exps of those three softmaxes, and `scales` [3, tokens] has a, b and c.
     The last term is only for the teacher's columns, which may be fewer.
     """
-    lse = lse[:, :, None]
-    scales = scales[:, :, None]
     compared = teacher.shape[1]
-    capped = upcast(soft_cap(logits, softcap))
-    soft = (capped[:, :compared] / temperature).sub_(lse[1]).exp_()
-    soft -= softened(teacher, teacher_softcap, temperature).sub_(lse[2]).exp_()
-    slope = None if softcap is None else soft_cap_slope(capped, softcap)
-    grad = capped.sub_(lse[0]).exp_().mul_(scales[0])
-    grad[:, :compared].addcmul_(soft, scales[2])
-    inside = ((targets >= 0) & (targets < logits.shape[1]))[:, None]
-    grad.scatter_add_(1, targets[:, None] * inside, -scales[1] * inside)
-    logits.copy_(grad if slope is None else grad.mul_(slope))
+    for rows in row_parts(logits, logits.shape[1]):
+        hard_lse, soft_lse, teacher_lse = lse[:, rows, None]
+        softmax_scale, target_scale, soft_scale = scales[:, rows, None]
+        capped = upcast(soft_cap(logits[rows], softcap))
+        slope = None if softcap is None else soft_cap_slope(capped, softcap)
+        soft = (capped[:, :compared] / temperature).sub_(soft_lse).exp_()
+        soft -= softened(teacher[rows], teacher_softcap, temperature).sub_(teacher_lse).exp_()
+        grad = capped.sub_(hard_lse).exp_().mul_(softmax_scale)
+        grad[:, :compared].addcmul_(soft, soft_scale)
+        target = targets[rows, None]
+        inside = (target >= 0) & (target < logits.shape[1])
+        grad.scatter_add_(1, target * inside, -target_scale * inside)
+        logits[rows] = grad if slope is None else grad.mul_(slope)
 
 
 # The losses

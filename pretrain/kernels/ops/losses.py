@@ -20,7 +20,8 @@ from pretrain.kernels.samples import Samples, samples
 if TYPE_CHECKING:
     from pretrain.comm.group import Group
 
-PART_ELEMENTS = 2**24  # logits that autograd differentiates at once, since it keeps several fp32 copies
+# Logits that plain torch works on at once, since it makes several fp32 copies of them.
+PART_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
 
 
 class VocabularyShard(NamedTuple):
@@ -52,7 +53,7 @@ class ChunkLoss:
 
     def measure(self, logits: Tensor, targets: Tensor, shard: VocabularyShard) -> Tensor:
         """`statistics`, where no gradient is needed."""
-        parts = _parts(logits, shard)
+        parts = row_parts(logits, shard.whole_size)
         return torch.cat(
             [self.of_rows(rows).statistics(logits[rows], targets[rows], shard) for rows in parts], 1
         )
@@ -65,7 +66,7 @@ class ChunkLoss:
         The logits after the first `columns` are padding. They are 0, and stay 0.
         """
         results = []
-        for rows in _parts(logits, shard):
+        for rows in row_parts(logits, shard.whole_size):
             with torch.enable_grad():
                 part = logits[rows, :columns].detach().requires_grad_()
                 statistics = self.of_rows(rows).statistics(part, targets[rows], shard)
@@ -77,9 +78,9 @@ class ChunkLoss:
         return torch.cat(results, 1)
 
 
-def _parts(logits: Tensor, shard: VocabularyShard) -> list[slice]:
-    """Of the rows. All ranks must cut alike, though their parts of the vocabulary differ a little."""
-    rows = max(1, PART_ELEMENTS // shard.whole_size)
+def row_parts(logits: Tensor, width: int) -> list[slice]:
+    """Where a part has collectives, all ranks must cut alike, and so give the whole vocabulary's `width`."""
+    rows = max(1, PART_ELEMENTS.get(logits.device.type, PART_ELEMENTS["cuda"]) // max(width, 1))
     return [slice(start, start + rows) for start in range(0, len(logits), rows)]
 
 
