@@ -66,7 +66,7 @@ def description_of(choice: Any, base: Any) -> Any:
     """For an `nn.Module` class that was registered with no description. Any other choice stays as it is."""
     if not isinstance(choice, type) or issubclass(choice, LayerSpec):
         return choice
-    return _described(choice, base)
+    return _described(choice, base)  # type: ignore[arg-type]
 
 
 @functools.cache
