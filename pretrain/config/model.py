@@ -392,7 +392,8 @@ class ModelConfig(Section):
 
     @property
     def attention_kinds(self) -> set[str]:
-        return set(as_list(self.attention))
+        """Those in use. A list may be longer than the model is deep."""
+        return set(as_list(self.attention)[: self.layers + self.mtp])
 
     def mixer_keys(self, kind: str) -> Any:
         """The group `gdn`, `kda`, `mamba2` or `conv`, with every default filled in."""

@@ -8,6 +8,7 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from pretrain import load_model
@@ -34,7 +35,7 @@ OTHER_VALUES = {
     **dict.fromkeys(["hidden_act", "hidden_activation", "activation_function"], ("gelu", "gelu_new")),
     **dict.fromkeys(["bos_token_id", "pad_token_id", "n_inner", "sliding_window", "q_lora_rank"], (7, 9)),
     **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping"], (1.5,)),
-    **dict.fromkeys(["head_dim", "qk_head_dim"], (16,)),
+    **dict.fromkeys(["head_dim", "qk_head_dim"], (16, 8)),
     **dict.fromkeys(["use_bidirectional_attention", "is_causal"], (True, False)),
     "num_key_value_heads": [3],
     "num_nextn_predict_layers": [1, 2],
@@ -43,6 +44,17 @@ OTHER_VALUES = {
     **dict.fromkeys(["rotary_pct", "partial_rotary_factor"], (0.5, 1.0)),
     "rope_parameters": [LINEAR | {"rope_theta": 77.0}],
     "layer_types": [["full_attention", "sliding_attention"], ["sliding_attention", "sliding_attention"]],
+    "layers_block_type": [["full_attention", "linear_attention"]],
+    "mlp_layer_types": [["sparse", "sparse"]],
+    "mtp_layers_block_type": [["moe"]],
+    "full_attn_idxs": [[0]],
+    "linear_attn_config": [{"num_heads": 2, "head_dim": 4, "kda_layers": [2], "full_attn_layers": [1]}],
+    **dict.fromkeys(["mlp_hidden_act", "mamba_hidden_act"], ("gelu",)),
+    "time_step_limit": [[0.6, 1.1]],
+    "mamba_ssm_cache_dtype": ["bfloat16"],
+    "moe_latent_size": [7],
+    "position_embedding_type": ["rope"],
+    "clip_qkv": [0.5],
     "num_mtp_layers": [1, 2],
     "no_rope_layers": [[0, 0]],
     "mlp_only_layers": [[1]],
@@ -50,8 +62,7 @@ OTHER_VALUES = {
     "moe_layer_start_index": [0],
     "first_k_dense_replace": [0],
     "max_window_layers": [0],
-    "n_group": [1],
-    "topk_group": [1],
+    **dict.fromkeys(["n_group", "num_expert_group", "topk_group"], (1, 2)),
     "architectures": [["Other"]],
     "dtype": ["float32"],
     "problem_type": ["regression"],
@@ -212,6 +223,8 @@ def test_kimi_k2_is_a_deepseek_v3(tmp_path):
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 MROPE = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [2, 1, 1]}
+QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 24}
+QWEN_TOWER |= {"num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
 WRAPPED = {
     "gemma3": {
         "text_config": fields_of("gemma3_text"),
@@ -225,9 +238,28 @@ WRAPPED = {
     },
     "qwen3_vl": {
         "text_config": SIZES | {"model_type": "qwen3_vl_text", "head_dim": 8, "rope_scaling": MROPE},
-        "vision_config": {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
-        | {"out_hidden_size": 24, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]},
+        "vision_config": QWEN_TOWER,
         "tie_word_embeddings": True,
+    },
+    "qwen3_vl_moe": {
+        "text_config": fields_of("qwen3_moe")
+        | {
+            "model_type": "qwen3_vl_moe_text",
+            "head_dim": 8,
+            "rope_scaling": MROPE,
+            "moe_intermediate_size": 11,
+        },
+        "vision_config": QWEN_TOWER,
+        "tie_word_embeddings": False,
+    },
+    "qwen3_5": {
+        "text_config": fields_of("qwen3_5_text") | {"head_dim": 32, "rope_scaling": MROPE},
+        "vision_config": QWEN_TOWER,
+        "tie_word_embeddings": True,
+    },
+    "qwen3_5_moe": {
+        "text_config": fields_of("qwen3_5_moe_text") | {"mtp_num_hidden_layers": 1},
+        "vision_config": QWEN_TOWER,
     },
     "kimi_k25": {
         "text_config": fields_of("deepseek_v3") | {"model_type": "kimi_k2"},
@@ -251,6 +283,15 @@ def test_the_language_model_beside_a_vision_tower_comes_in_and_goes_out(tmp_path
     exported = reopened(tmp_path / "out")
     torch.testing.assert_close(logits_of(exported), logits_of(model), atol=1e-4, rtol=0)
     assert exported.config.eos_token_id == [256, 257]
+
+
+def test_qwen3_vl_is_published_with_its_experts_transposed(tmp_path):
+    model = tiny_model("qwen3_moe", moe_intermediate_size=11)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors |= {key: value.mT.contiguous() for key, value in tensors.items() if ".experts." in key}
+    save_file(tensors, tmp_path / "model.safetensors")
+    torch.testing.assert_close(our_logits(tmp_path), logits_of(model), atol=1e-4, rtol=0)
 
 
 def test_a_wrapper_may_leave_the_language_models_sizes_to_their_defaults():

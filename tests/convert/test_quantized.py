@@ -50,6 +50,56 @@ def in_mxfp4(folder):
     publish(folder, tensors, {"quant_method": "mxfp4"})
 
 
+def int4_settings(**changes):
+    weights = {
+        "type": "int",
+        "num_bits": 4,
+        "symmetric": True,
+        "strategy": "group",
+        "group_size": 4,
+    } | changes
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
+
+
+def in_int4(folder):
+    """The routed experts, as Kimi K2.5's are. Returns the weights that the files stand for."""
+    tiny_model("deepseek_v3", moe_intermediate_size=12).save_pretrained(folder)
+    meant = load_file(folder / "model.safetensors")
+    tensors = dict(meant)
+    for key in [key for key in meant if ".experts." in key]:
+        rows, columns = tensors.pop(key).shape
+        values = torch.randint(-8, 8, (rows, columns))
+        scales = torch.rand(rows, columns // 4).bfloat16()
+        codes = torch.nn.functional.pad(values + 8, (0, -columns % 8)).view(rows, -1, 8)
+        tensors[f"{key}_packed"] = (codes * 16 ** torch.arange(8)).sum(-1).to(torch.int32)
+        tensors[f"{key}_scale"] = scales
+        tensors[f"{key}_shape"] = torch.tensor([rows, columns])
+        meant[key] = values * scales.float().repeat_interleave(4, 1)
+    publish(folder, tensors, int4_settings())
+    return meant
+
+
+def test_packed_int4_is_expanded(tmp_path, capsys):
+    meant = in_int4(tmp_path / "in")
+    command(capsys, "export", tmp_path / "in", "--out", tmp_path / "out")
+    torch.testing.assert_close(load_file(tmp_path / "out" / "model.safetensors"), meant, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        int4_settings(symmetric=False),
+        int4_settings(num_bits=8),
+        int4_settings() | {"transform_config": {"config_groups": {}}},
+    ],
+)
+def test_other_compressed_tensors_are_refused(tmp_path, capsys, settings):
+    tiny_model("llama").save_pretrained(tmp_path)
+    publish(tmp_path, load_file(tmp_path / "model.safetensors"), settings)
+    assert "symmetric INT4" in refusal(capsys, "export", tmp_path, "--out", tmp_path / "out")
+
+
 @pytest.mark.parametrize("method", ["fp8", "mxfp4"])
 def test_the_logits_are_those_of_transformers(tmp_path, capsys, method):
     folder = tmp_path / "in"
@@ -68,16 +118,19 @@ def test_the_logits_are_those_of_transformers(tmp_path, capsys, method):
         torch.testing.assert_close(reopened(tmp_path / "out")(TOKENS).logits, expected, atol=2e-4, rtol=0)
 
 
-def test_fp8_blocks_need_not_divide_a_matrix(tmp_path, capsys):
-    meant = in_fp8(tmp_path / "in", tiny_model("deepseek_v3"), (4, 7))
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next"])
+def test_fp8_blocks_need_not_divide_a_matrix(tmp_path, capsys, family):
+    meant = in_fp8(tmp_path / "in", tiny_model(family), (4, 7))
     command(capsys, "export", tmp_path / "in", "--out", tmp_path / "out")
     torch.testing.assert_close(load_file(tmp_path / "out" / "model.safetensors"), meant, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+@pytest.mark.parametrize("method", ["fp8", "fused fp8", "mxfp4", "int4"])
 def test_a_box_read_alone_is_that_part_of_the_whole(tmp_path, method):
-    if method == "fp8":
-        in_fp8(tmp_path, tiny_model("deepseek_v3"), (4, 7))
+    if "fp8" in method:
+        in_fp8(tmp_path, tiny_model("deepseek_v3" if method == "fp8" else "qwen3_next"), (4, 7))
+    elif method == "int4":
+        in_int4(tmp_path)
     else:
         in_mxfp4(tmp_path)
     reader = open_source(str(tmp_path))

@@ -43,7 +43,7 @@ def our_logits(source, **changes):
 
 def their_logits(model):
     with torch.no_grad():
-        return model(torch.from_numpy(TOKENS)).logits[:, -1]
+        return model(torch.from_numpy(TOKENS), use_cache=False).logits[:, -1]
 
 
 def assert_close(ours, theirs):
@@ -253,13 +253,15 @@ def test_bfloat16_is_rounded_as_torch_rounds_it(tmp_path, capsys):
         ("qwen2", 3, {"parallel.tp": 3}),
         ("mixtral", 4, {"parallel.ep": 2, "parallel.pp": 2}),
         pytest.param("deepseek_v3", 3, {"parallel.tp": 3}, marks=pytest.mark.slow),
+        ("nemotron_h", 3, {"parallel.tp": 3}),
+        pytest.param("qwen3_next", 2, {"parallel.tp": 2}, marks=pytest.mark.slow),
         (
             "llama",
             4,
             {"parallel.ep": 2, "parallel.tp": 2, "model.moe.experts": 4, "model.moe.shared_experts": 1},
         ),
     ],
-    ids=["dense", "sparse", "latent", "upcycled"],
+    ids=["dense", "sparse", "latent", "mamba2", "gdn", "upcycled"],
 )
 def test_import_on_a_layout(tmp_path, family, ranks, changes):
     model = tiny_model(family)
@@ -316,7 +318,7 @@ def test_hyperball_is_refused_where_it_would_hold_new_shared_experts_at_zero(tmp
         engine_of(saved(tmp_path, small_config()), **changes)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "ernie4_5_moe", "glm4_moe"])
+@pytest.mark.parametrize("family", ["gpt_oss", "ernie4_5_moe", "glm4_moe", "kimi_linear"])
 def test_export_cuts_out_a_transformers_models_first_layer(tmp_path, capsys, family):
     model = tiny_model(family)
     model.save_pretrained(tmp_path / "in")

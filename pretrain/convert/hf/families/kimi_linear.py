@@ -78,6 +78,7 @@ class KimiLinear(DeepseekV3, Hybrid):
             "output_norm": "o_norm.weight",
         },
     )
+    fixed = {"tie_embeddings": False}  # their class never ties its head
 
     def suits(self, model: ModelConfig) -> bool:
         return model.attention_kinds <= {"kda", "mla"}

@@ -155,7 +155,7 @@ class NemotronH(SparseLlamaLike, Hybrid):
         **{ours: _LAYER + theirs for ours, theirs in _IN_A_LAYER.items()},
     }
     mixer_names = {f"attention.{ours}": f"{_LAYER}mixer.{theirs}" for ours, theirs in MAMBA2_NAMES.items()}
-    fixed = {"activation": "relu2"}
+    fixed = {"activation": "relu2", "tie_embeddings": False}  # their class never ties its head
     switches = {"mlp_bias": ("mlp_bias",)}
 
     def suits(self, model: ModelConfig) -> bool:
