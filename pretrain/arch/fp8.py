@@ -28,7 +28,8 @@ def fp8_specs(config: Config) -> dict[str, TensorSpec]:
 
 
 def fp8_share(config: Config) -> float:
-    """Of a step's FLOPs."""
+    """Of a step's FLOPs, as if nothing were frozen."""
+    thawed = config.model.model_copy(update={"freeze": []})
     specs = fp8_specs(config).values()
     flops = sum(6 * active_size(spec, config.model) * len(spec.units) for spec in specs)
-    return flops and flops / sum(unit_flops(config.model, config.data.seq_len))
+    return flops and flops / sum(unit_flops(thawed, config.data.seq_len))

@@ -8,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from pretrain.arch.globs import check_globs
 from pretrain.arch.model import parameter_count
 from pretrain.arch.teacher import teacher_config
 from pretrain.comm.devices import DEVICES, GIB, Device, find_device
@@ -71,6 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
         from pretrain.preflight.synthetic import without_data
 
         config = without_data(config)
+    check_globs(config)
     config = with_precision(with_kept_keys(config), device)
     fixed = fixed_keys(config) if config.parallel.auto else keys - free_keys(config)
     search = Search(config, ranks, device, fixed)
@@ -161,3 +163,5 @@ def _show(report: dict[str, Any]) -> None:
     Console(width=160).print(table)
     for number, layout in enumerate(layouts, 1):
         print(f"{number}: {' '.join(layout['overrides'])}")
+    if offloaded := layouts[0]["offloaded_bytes"]:
+        print(f"\nIn the first, a rank offloads {in_bytes(offloaded)} to the host. A save holds a copy.")

@@ -32,7 +32,9 @@ def _sharers(mesh: Mesh, bucket: BucketSize, size: int, stride: int) -> Members:
 
 
 @functools.lru_cache(maxsize=4096)
-def communicators(mesh: Mesh, rank: Footprint, ulysses: int, whole_cp: bool) -> Counter[Members]:
+def communicators(
+    mesh: Mesh, rank: Footprint, ulysses: int, whole_cp: bool, reduces_directly: bool = False
+) -> Counter[Members]:
     """Each distinct group of a rank, with the peers in its node that it sends to directly."""
     stage = mesh.size // mesh.pp
     groups = Counter[Members]()
@@ -50,8 +52,9 @@ def communicators(mesh: Mesh, rank: Footprint, ulysses: int, whole_cp: bool) -> 
     add(_strided(mesh.ep, mesh.tp * mesh.cp), mesh.ep - 1)
     add(_strided(mesh.pp, stage), min(2, mesh.pp - 1))
     for bucket in rank.buckets:
-        add(_sharers(mesh, bucket, bucket.shards, 1))
-        add(_sharers(mesh, bucket, bucket.replicas, bucket.shards))
+        is_direct = reduces_directly and not bucket.frozen  # gradients in bf16 travel by all-to-all
+        add(_sharers(mesh, bucket, bucket.shards, 1), is_direct * (bucket.shards - 1))
+        add(_sharers(mesh, bucket, bucket.replicas, bucket.shards), is_direct * (bucket.replicas - 1))
         if bucket.unbroken and bucket.replicas > 1:  # whole matrices return to the primary
             add(_strided(mesh.size, 1), min(bucket.replicas - 1, (NODE_GPUS - 1) // bucket.shards))
     return groups

@@ -19,6 +19,7 @@ def describe(layout: Candidate, device: Device) -> dict[str, Any]:
         **vars(estimate.mesh),
         "memory_bytes": layout.memory_bytes,
         "memory": layout.memory,
+        "offloaded_bytes": max(map(estimate.offloaded, range(estimate.mesh.pp))),
         "traffic_bytes": layout.traffic,
         "step_seconds": layout.step_seconds,
         "run_seconds": tokens_through(config, total_steps(config)) / tokens_per_s,

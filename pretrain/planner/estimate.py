@@ -156,30 +156,58 @@ class Estimate:
         for bucket, count in rank.buckets.items():
             held = bucket.shard if self._transient(bucket) else bucket.whole
             held += bucket.whole if self._transient(bucket) and self.mesh.pp > 1 else 0
-            master = bucket.shard if self._width(bucket) < self.sum_itemsize else 0
-            weights += count * (held * self._width(bucket) + self._code(bucket))
+            # Gathers in fp8 need a shard in bf16 and one in fp8, and no whole in bf16.
+            own = 3 * bucket.shard if bucket.gathered_in_fp8 else held * self._width(bucket)
+            weights += count * (own + self._code(bucket))
             weights += 0 if self._transient(bucket) and self.mesh.pp == 1 else count * 2 * bucket.in_fp8
-            gradients += count * held * self.sum_itemsize
-            state += count * (master + bucket.slots) * self.sum_itemsize
+            gradients += 0 if bucket.frozen else count * held * self.sum_itemsize
+            state += count * self._state(bucket)
+        state -= self.offloaded(pp_rank)
         weights += self.teacher.weights(pp_rank) if self.teacher else 0
         activations = self._activations(rank)
         if (
             pp_rank < self.mesh.pp - 1 and self.micro_batches <= self.mesh.pp - pp_rank
         ):  # no forward pass meets the whole gradients
             whole = sum(
-                count * bucket.whole for bucket, count in rank.buckets.items() if self._transient(bucket)
+                count * bucket.whole
+                for bucket, count in rank.buckets.items()
+                if self._transient(bucket) and not bucket.frozen
             )
             gradients -= min(whole * self.sum_itemsize, activations / self.micro_batches)
         muon = _muon_space(rank, self.mesh.size // self.mesh.pp, self.device == "cuda") * self.itemsize
-        buffers = max(self._work_space(rank, activations), muon - activations)
+        buffers = max(self._work_space(rank, activations), max(muon, self._streaming(rank)) - activations)
         kinds = {"weights": weights, "gradients": gradients, "optimizer": state, "activations": activations}
         kinds |= {"buffers": buffers, "communicators": 0}
         if self.device == "cuda":
             mixers = (kind.spec.attention for kind in rank.units if isinstance(kind.spec, BlockSpec))
             gathers_over_cp = any(mixer.gathers_over_cp for mixer in mixers)
-            groups = communicators(self.mesh, rank, self.ulysses, self._sums_over_cp or gathers_over_cp)
+            whole_cp = self._sums_over_cp or gathers_over_cp
+            in_bf16 = self.config.parallel.reduce_dtype == "bf16"
+            groups = communicators(self.mesh, rank, self.ulysses, whole_cp, in_bf16)
             kinds["communicators"] = communicator_bytes(groups)
         return {kind: round(size) for kind, size in kinds.items()}
+
+    def offloaded(self, pp_rank: int = 0, frozen_too: bool = True) -> int:
+        """Bytes of state that rest in the host's memory. What is not frozen travels in every step."""
+        if self.config.parallel.offload == "none":
+            return 0
+        buckets = self.ranks[pp_rank].buckets
+        return round(
+            sum(buckets[each] * self._state(each) for each in buckets if frozen_too or not each.frozen)
+        )
+
+    def _state(self, bucket: BucketSize) -> float:
+        """Bytes of its slots, and of master weights that are not the weights themselves."""
+        master = bucket.shard if self._width(bucket) < self.sum_itemsize else 0
+        return (master + bucket.slots) * self.sum_itemsize
+
+    def _streaming(self, rank: Footprint) -> float:
+        """Three buckets' offloaded state is on the device at once. Blocks lie between the two ends."""
+        if self.config.parallel.offload == "none":
+            return 0
+        blocks = [bucket.streamed for kind in rank.units if kind.name == "block" for bucket in kind.buckets]
+        largest = max(bucket.streamed for bucket in rank.buckets)
+        return (largest + 2 * max(blocks, default=0)) * self.sum_itemsize
 
     def _transient(self, bucket: BucketSize) -> bool:
         return self.config.parallel.shard == "parameters" and bucket.shards > 1
@@ -190,7 +218,19 @@ class Estimate:
     def _code(self, bucket: BucketSize) -> int:
         """The bytes of its shard in `parallel.compress_gathers`'s code, if it has one."""
         is_coded = self.config.parallel.compress_gathers and self._width(bucket) == 2 and bucket.shards > 1
+        is_coded = is_coded and not bucket.gathered_in_fp8 and not self._stays_gathered(bucket)
         return sum(code_sizes(bucket.shard)) if is_coded else 0
+
+    def _stays_gathered(self, bucket: BucketSize) -> bool:
+        return bucket.frozen and not self._transient(bucket)
+
+    def _is_rounded(self, bucket: BucketSize) -> bool:
+        """Whether its gradients travel in bf16."""
+        return self.config.parallel.reduce_dtype == "bf16" and not bucket.full_precision
+
+    def _gradient_width(self, bucket: BucketSize) -> int:
+        """The bytes in which an element of its gradient travels."""
+        return 0 if bucket.frozen else 2 if self._is_rounded(bucket) else self.sum_itemsize
 
     def is_recomputed(self, layer: LayerSpec) -> bool:
         recompute = self.config.train.recompute
@@ -204,6 +244,8 @@ class Estimate:
 
     def _kept(self, kind: UnitKind, recompute: str) -> float:
         """Bytes for each token that a unit keeps for backward."""
+        if not kind.has_backward:
+            return 0
         saved = _saved(kind, self.sizes, recompute)
         return saved if recompute == "full" else saved + self.context_cost(kind).ring_saved
 
@@ -234,21 +276,30 @@ class Estimate:
         """What `shard=parameters` holds of these buckets only while they are in use."""
         if self.mesh.pp > 1:
             return 0
-        return sum(
-            b.whole * (weights * self._width(b) + gradients * self.sum_itemsize)
-            + weights * gradients * 2 * b.in_fp8
-            for b in buckets
-            if self._transient(b)
-        )
+        total = 0
+        for bucket in filter(self._transient, buckets):
+            if weights and bucket.gathered_in_fp8:
+                total += bucket.whole
+            elif weights:
+                total += bucket.whole * self._width(bucket) + gradients * 2 * bucket.in_fp8
+            if gradients and not bucket.frozen:
+                total += bucket.whole * self.sum_itemsize
+        return total
 
     def _reducing(self, buckets: Iterable[BucketSize]) -> float:
         """Gradients on their way out. gloo receives every peer's part before it adds them up."""
+        buckets = [bucket for bucket in buckets if not bucket.frozen]
+        # In bf16, what is sent and what arrives take two bytes each. A transient whole is freed for them.
+        rounded = sum(
+            4 * bucket.whole * (bucket.shards > 1 or bucket.replicas > 1) * (not self._transient(bucket))
+            for bucket in filter(self._is_rounded, buckets)
+        )
         arriving = sum(
             bucket.shard * (bucket.shards - 1) * (self.device == "cpu")
             + bucket.shard * (self._transient(bucket) and self.micro_batches > 1)
             for bucket in buckets
         )
-        return arriving * self.sum_itemsize + self._whole(buckets, False, True)
+        return rounded + arriving * self.sum_itemsize + self._whole(buckets, False, True)
 
     def _work_space(self, rank: Footprint, activations: float) -> float:
         """The most that one unit needs beyond the saved activations."""
@@ -345,20 +396,23 @@ class Estimate:
             gathers = reduces + ("embedding" in users) if users & {"embedding", "head"} else 2 * reduces
             if self.teacher and "embedding" in users:  # its passes lie between two of the student's
                 gathers += self.micro_batches - 1
+            if not any(kind.has_backward for kind in rank.units if bucket in kind.buckets):
+                gathers = self.micro_batches
         sent = gathers * self.gather_bytes(bucket) + reduces * self.reduce_bytes(bucket)
         return sent + self.replica_bytes(bucket)
 
     def gather_bytes(self, bucket: BucketSize) -> float:
         """What a rank sends in one all-gather of its weights."""
-        return (bucket.shards - 1) * (self._code(bucket) or bucket.shard * self._width(bucket))
+        width = 0 if self._stays_gathered(bucket) else 1 if bucket.gathered_in_fp8 else self._width(bucket)
+        return (bucket.shards - 1) * (self._code(bucket) or bucket.shard * width)
 
     def reduce_bytes(self, bucket: BucketSize) -> float:
         """The same for one reduce-scatter of its gradients."""
-        return (bucket.shards - 1) * bucket.shard * self.sum_itemsize
+        return (bucket.shards - 1) * bucket.shard * self._gradient_width(bucket)
 
     def replica_bytes(self, bucket: BucketSize) -> float:
         """The same for the step's all-reduce of a shard's gradients among its replicas."""
-        return 2 * (1 - 1 / bucket.replicas) * bucket.shard * self.sum_itemsize
+        return 2 * (1 - 1 / bucket.replicas) * bucket.shard * self._gradient_width(bucket)
 
     def tp_collectives(self, rank: Footprint) -> float:
         """All-gathers and reduce-scatters of the residual stream in a micro-batch. An all-reduce is two."""

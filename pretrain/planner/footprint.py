@@ -37,6 +37,9 @@ class BucketSize:
     in_fp8: int  # elements of the whole bucket that are cast to fp8
     scattered: int  # elements of the matrices that no rank holds whole
     split: Split
+    frozen: bool
+    gathered_in_fp8: bool
+    streamed: float  # the most of its offloaded state that one pass of the update needs
 
     @property
     def whole(self) -> int:
@@ -114,9 +117,10 @@ class Footprints:
         """One for each pipeline rank."""
         schedule = schedule_of(config)
         ends = 1 if schedule == "zbv" else min(mesh.pp, 2)  # ranks with the embedding or the head
-        key = (mesh, stage_count(config), config.parallel.shard_size, ends)
+        fp8_gathers = bool(self._in_fp8) and config.parallel.shard == "parameters"  # have their own buckets
+        key = (mesh, stage_count(config), config.parallel.shard_size, ends, fp8_gathers)
         if key not in self._known:
-            alike = (mesh.size // mesh.pp, ends, mesh.tp, mesh.ep, config.parallel.shard_size)
+            alike = (mesh.size // mesh.pp, ends, mesh.tp, mesh.ep, config.parallel.shard_size, fp8_gathers)
             if alike not in self._kinds:
                 self._kinds[alike] = self._unit_kinds(config, mesh, ends)
             kinds = self._kinds[alike]
@@ -173,6 +177,11 @@ def _size(plan: Plan, bucket: BucketPlan, in_fp8: Collection[str]) -> BucketSize
     slots = (
         sum(len(sharded_slots(spec, config)) * cuts.boxes[spec.name].size for spec in bucket.specs) / shards
     )
+    # The last pass needs the master weights, and with them the slots of a rule that has no owners.
+    stepped = sum(
+        cuts.boxes[spec.name].size * (1 if plan.has_owner(spec) else 1 + len(sharded_slots(spec, config)))
+        for spec in bucket.specs
+    )
     matrices = []
     scattered = 0
     for spec in bucket.specs:
@@ -198,4 +207,7 @@ def _size(plan: Plan, bucket: BucketPlan, in_fp8: Collection[str]) -> BucketSize
         sum(cuts.boxes[spec.name].size for spec in bucket.specs if spec.name in in_fp8),
         scattered,
         split,
+        bucket.frozen,
+        bucket.in_fp8 and shards > 1,
+        0 if bucket.frozen else max(slots, stepped / shards),
     )

@@ -133,5 +133,8 @@ class StepTime:
         return max([shared_out, *(cost for cost, _ in costs)])
 
     def _optimizer_seconds(self, rank: Footprint, transforming: float) -> float:
-        elements = sum(bucket.shard * count for bucket, count in rank.buckets.items())
-        return transforming + 8 * elements * self.estimate.sum_itemsize / self.speeds.memory_bandwidth
+        elements = sum(bucket.shard * count for bucket, count in rank.buckets.items() if not bucket.frozen)
+        updating = 8 * elements * self.estimate.sum_itemsize / self.speeds.memory_bandwidth
+        # Offloaded state arrives and leaves at once, beside the update.
+        streaming = self.estimate.offloaded(rank.pp_rank, frozen_too=False) / self.speeds.host_bandwidth
+        return transforming + max(updating, streaming)

@@ -67,6 +67,8 @@ CAPTURED = {
     **{name: LAYOUTS[name] for name in ("dp", "shard", "replicas", "cp", "tp", "pp", "tp-pp")},
     **{name: LAYOUTS[name] for name in ("zbv", "ulysses", "moba", "parts")},
     "coded": (2, PLAIN | layout(compress_gathers=True)),
+    "rounded": (2, PLAIN | layout(reduce_dtype="bf16", shard_size=1)),
+    "frozen": (2, PLAIN | {"model.freeze": ["embedding", "layers.0.*", "*.up"]}),
 }
 
 
@@ -206,6 +208,15 @@ def test_replayed_steps_have_the_eager_bits_and_the_ranks_can_leave(name):
         assert replayed.state == eager.state
 
 
+@pytest.mark.parametrize("graph", ["auto", False])
+def test_offloading_changes_no_bit(graph):
+    """Only here do its copies really run beside the update."""
+    config = config_of(MASKED, {"train.deterministic": True, "train.graph": graph, "optim.normuon": True})
+    [resident] = on_gpus(1, train_and_leave, config)
+    [offloaded] = on_gpus(1, train_and_leave, config.replace(layout(offload="optimizer")))
+    assert offloaded == resident
+
+
 def has_fp8(world):
     return not torch.version.hip and torch.cuda.get_device_capability(world.device) >= (8, 9)
 
@@ -223,6 +234,17 @@ def test_the_default_path_is_replayed(ranks, precision):
         skip_without_fp8()
     for trace in on_gpus(ranks, train_and_leave, config_of(PLAIN, precision=precision)):
         assert not trace.warnings and all(trace.replaying[2:])
+
+
+def test_gathers_in_fp8_give_the_loss_of_whole_weights():
+    skip_without_fp8()
+    config = config_of(MASKED, {"train.deterministic": True}, precision="fp8")
+    whole, sharded = (
+        on_gpus(2, train_and_leave, config.replace(layout(shard=shard)))[0]
+        for shard in ("optimizer", "parameters")
+    )
+    assert not sharded.warnings and all(sharded.replaying[2:])
+    assert sharded.numbers[0] == pytest.approx(whole.numbers[0], rel=1e-5)
 
 
 def test_fp8_steps_follow_bf16_ones():

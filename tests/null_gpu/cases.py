@@ -103,6 +103,10 @@ LAYOUTS = {
     "deterministic": layout("train.deterministic=true"),
     "fp8": layout("train.precision=fp8", ranks=1, rows=2),
     "fp8_sharded": layout(f"train.precision=fp8 {SHARDED}"),
+    "offloaded": model("llama3_1b", 1, "train.recompute=full parallel.offload=optimizer"),
+    "offloaded_sharded": layout(f"{SHARDED} parallel.offload=optimizer optim=adamw"),
+    "bf16_gradients": layout(f"{SHARDED} parallel.shard_size=2 parallel.reduce_dtype=bf16"),
+    "frozen": layout("model.freeze=[embedding,layers.0.*,layers.1.*,*.up] model.tie_embeddings=false"),
     "fp8_tp": layout("train.precision=fp8 parallel.tp=4", rows=1),
 }
 
