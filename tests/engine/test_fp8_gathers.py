@@ -3,6 +3,7 @@
 from collections import Counter
 from unittest import mock
 
+import pytest
 import torch
 
 from pretrain.comm.group import Group
@@ -17,6 +18,7 @@ from tests.support.ranks import run_ranks
 
 SHARDED = FP8 | layout(shard="parameters") | {"train.global_batch": 4, "train.micro_batch": 1}
 SHARDED |= {"optim.name": "adamw"}
+LATENT = {"model.rope_dim": 16, "model.mla": {"kv_rank": 128, "query_rank": 128}}
 
 
 def train(world, changes):
@@ -58,7 +60,8 @@ def test_they_change_no_bit_and_halve_the_bytes():
     cases = {
         "recomputed": {"train.recompute": "full", "model.layers": 1, "model.mtp": True},
         "partly frozen": {"model.freeze": ["*.key", "*.down"], "model.layers": 1},
-        "sparse": SPARSE,
+        "experts": SPARSE | {"model.moe.every": 1, "model.layers": 1},
+        "other mixers": {"model.attention": ["gdn", "mamba2"]},
         # One frozen bias makes query, key and value a joined copy, so their bucket stays in bf16.
         "joined by copy": {"model.qkv_bias": True, "model.freeze": ["*key_bias"], "model.layers": 1},
     }
@@ -66,10 +69,13 @@ def test_they_change_no_bit_and_halve_the_bytes():
     assert run_ranks(2, both_ways, cases, strict=True) == [expected] * 2
 
 
-def test_with_tensor_and_pipeline_parallelism():
+@pytest.mark.slow
+def test_with_other_axes_and_mixers():
     cases = {
         "tp": layout(tp=2) | {"model.layers": 1, "model.ffn_dim": 160},
         "pp": layout(pp=2, pp_schedule="zero_bubble"),
+        "ep": layout(ep=2) | SPARSE | {"model.moe.every": 1, "model.layers": 1},
+        "more mixers": {"model.attention": ["kda", "conv", "mla"], "model.layers": 3} | LATENT,
     }
     assert run_ranks(4, both_ways, cases, strict=True) == [dict.fromkeys(cases, (True, True, True))] * 4
 

@@ -1,5 +1,6 @@
 """Frozen tensors have no gradient, no optimizer state and no traffic, and the others train as ever."""
 
+import random
 from collections import Counter
 
 import pytest
@@ -10,9 +11,12 @@ from pretrain.comm.group import Group
 from pretrain.engine.engine import Engine
 from pretrain.kernels.registry import Kernels
 from pretrain.optim.optimizer import Optimizer
+from tests.engine.test_devices_and_compile import verify_compiled
+from tests.engine.test_graphs import replays_exactly
 from tests.support import plain
 from tests.support.configs import random_batch, small_config
 from tests.support.layouts import assert_all_train_as_one_process, layout
+from tests.support.parts import draw_parts
 from tests.support.ranks import run_ranks
 
 # All of the first block, one of three joined matrices, one of two, and a bias of a trained matrix.
@@ -77,6 +81,38 @@ def test_the_matmuls_that_are_spared_are_those_that_the_flops_leave_out(freeze, 
     # The stated FLOPs also have the norms and attention's scores.
     assert counted[0] - counted[1] == pytest.approx(stated[0] - stated[1], rel=0.05)
     assert stated[1] < 0.9 * stated[0]
+
+
+OTHER_PARTS = [
+    {"model.attention": ["gdn", "mamba2", "conv"], "model.mtp": True},
+    {"model.residual_scalars": True, "model.value_embeddings_every": 1, "train.recompute": "full"},
+]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_freezing_any_tensors_leaves_the_other_gradients_alone(seed):
+    parts = OTHER_PARTS[seed] if seed < len(OTHER_PARTS) else draw_parts(seed)
+    config = small_config(**parts | {"train.global_batch": 2})
+    names = list(model_specs(config.model))
+    frozen = random.Random(seed).sample(names, len(names) // 2)
+    gradients = []
+    for globs in [], frozen:
+        engine, _ = plain.started(config.replace({"model.freeze": globs}))
+        engine.forward_backward(random_batch(config, 1, range(2)))
+        gradients.append(plain.tensors(engine, "gradient"))
+    plain.assert_close(gradients[1], {name: gradients[0][name] for name in names if name not in frozen})
+
+
+@pytest.mark.slow
+def test_compiled_blocks():
+    changes = {"model.layers": 2, "model.value_embeddings_every": 1, "train.steps": 1}
+    changes["model.freeze"] = [*SOME, "*value_embedding*"]
+    [(failure, graphs)] = run_ranks(1, verify_compiled, changes, "aot_eager")
+    assert failure is None and graphs
+
+
+def test_steps_replay_and_gather_frozen_weights_outside_the_graph():
+    assert run_ranks(2, replays_exactly, {"model.freeze": SOME}) == [True, True]
 
 
 def test_every_layout_trains_as_one_process():

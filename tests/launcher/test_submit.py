@@ -254,6 +254,9 @@ def test_a_job_on_gpus_asks_for_the_memory_that_its_saves_need(place, monkeypatc
     (replicated,) = asked(*large, "slurm.nodes=64", "parallel.shard_size=1", "train.global_batch=512")
     layer_gib = (3 * 4096 * 14336 + 3 * 4096 * 4096) * 2 * 4 / 2**30
     assert int(replicated[:-1]) == pytest.approx(96 + 8 * layer_gib + 1, abs=1)
+    # Offloaded, the state lies in the host's memory a third time.
+    (offloaded,) = asked(*large, "parallel.offload=optimizer")
+    assert int(offloaded[:-1]) - 96 == pytest.approx(1.5 * (int(one[:-1]) - 96), abs=2)
     for leaving in ("slurm.memory_gib=0", "slurm.gpus_per_node=0", "slurm.sbatch_args=--mem-per-gpu=9G"):
         assert asked(leaving) == []
 
