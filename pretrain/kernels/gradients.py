@@ -17,6 +17,14 @@ def returnable(written: Tensor) -> Tensor:
     return written.clone() if torch.compiler.is_compiling() else written
 
 
+def compiles_forward_only(*tensors: Tensor) -> bool:
+    """As for frozen blocks. Dynamo then calls a Function's `forward` itself, and with two variadic arguments
+    it takes that for one without `ctx`. So such an op must bypass its Function."""
+    if not torch.compiler.is_compiling():
+        return False
+    return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+
+
 def bucket_of(weight: Tensor | None) -> Tensor | None:
     """The running sum that backward may add this weight's gradient to, sparing autograd a pass and a copy."""
     if weight is None or torch.compiler.is_compiling() or not (weight.is_leaf and weight.requires_grad):

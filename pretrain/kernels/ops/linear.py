@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pretrain.kernels.gradients import Function, bucket_of, gradient_sum
+from pretrain.kernels.gradients import Function, bucket_of, compiles_forward_only, gradient_sum
 from pretrain.kernels.precision import accumulation_dtype
 from pretrain.kernels.registry import Call, no_result, op, primitive
 from pretrain.kernels.samples import Samples, samples
@@ -180,6 +180,8 @@ class _Project(Function):
 
 def project(linear: Linear, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> Tensor:
     """One matmul for all the weights, whose outputs come side by side. Several are first copied together."""
+    if compiles_forward_only(x, *weights, *biases):
+        return linear.forward(x, _joined(weights), _joined(biases) if biases else None)[0]
     return _Project.apply(linear, len(weights), x, *weights, *biases)
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pretrain.kernels.gradients import Function
+from pretrain.kernels.gradients import Function, compiles_forward_only
 from pretrain.kernels.precision import accumulation_dtype, new_tensor, upcast
 from pretrain.kernels.registry import Call, op, primitive
 from pretrain.kernels.samples import Samples, samples
@@ -104,6 +104,8 @@ def short_conv(
     Each weight is [some of the channels, size], and its last tap meets the current token. `reach`
     [rows, positions] int32 is how many earlier positions a token may see: those of its own document.
     """
+    if compiles_forward_only(x, *weights, *biases):
+        return short_conv_forward(x, *_side_by_side(weights, biases), reach, silu)
     return _ShortConv.apply(x, reach, silu, len(weights), *weights, *biases)
 
 
