@@ -42,7 +42,7 @@ class Groups(Section):
     """A group for each of three kinds of tensor. Any other name is a group of the user's."""
 
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, NamedGroup]
+    __pydantic_extra__: dict[str, NamedGroup] = Field(init=False)
 
     embedding: GroupConfig = GroupConfig()
     """The input embedding, also when it is tied to the head, and the value embeddings."""
