@@ -56,9 +56,6 @@ def _compile(block: nn.Module) -> None:
 
     def forward(x: Tensor, inputs: Inputs) -> Tensor:
         """Dynamo refuses a bf16 weight with an fp32 `.grad`, which only backward needs."""
-        if torch.is_grad_enabled() and not x.requires_grad:
-            # A frozen block. Dynamo misreads a Function with *args if none of its inputs needs a gradient.
-            x = x.detach().requires_grad_()
         sums = [weight.grad for weight in weights]
         for weight in weights:
             weight.grad = None

@@ -75,11 +75,9 @@ class TeacherCosts:
         }
 
     def _gathers(self, bucket: BucketSize) -> float:
-        """Unless it is transient, a bucket is gathered once in the whole run."""
-        if not self._is_transient(bucket):
-            return 0
+        """A pipeline gathers once for all its micro-batches."""
         count = self.estimate.micro_batches * bucket.uses if self.mesh.pp == 1 else 1
-        return count * (bucket.shards - 1) * bucket.shard * self._width(bucket)
+        return count * self.estimate.gather_bytes(bucket)
 
     def _tp_collectives(self, kind: UnitKind) -> float:
         sizes = self.estimate.sizes
