@@ -257,6 +257,7 @@ def test_a_job_on_gpus_asks_for_the_memory_that_its_saves_need(place, monkeypatc
     # Offloaded, the state lies in the host's memory a third time.
     (offloaded,) = asked(*large, "parallel.offload=optimizer")
     assert int(offloaded[:-1]) - 96 == pytest.approx(1.5 * (int(one[:-1]) - 96), abs=2)
+    assert asked(*large, "parallel.auto=true") == [offloaded]  # any start may turn to it
     for leaving in ("slurm.memory_gib=0", "slurm.gpus_per_node=0", "slurm.sbatch_args=--mem-per-gpu=9G"):
         assert asked(leaving) == []
 

@@ -13,6 +13,7 @@ from pretrain.config import Config
 from pretrain.config.slurm import SlurmConfig
 from pretrain.launcher.slurm import jobs
 from pretrain.launcher.slurm.estimate import partitions, smallest_gpu_node
+from pretrain.planner.auto import free_keys
 from pretrain.sharding.plan import Plan
 
 RANK_BYTES = 12 * GIB  # the runtime, NCCL, compilers and the loader
@@ -61,7 +62,8 @@ def _node_bytes(config: Config) -> float:
 
     # One more share is room for the tensors that are in transit during a load.
     elements = max(first_node, even_share) + even_share
-    if config.parallel.offload == "optimizer":
+    # `parallel.auto` may offload at any start, if the GPUs' memory runs out.
+    if config.parallel.offload == "optimizer" or "parallel.offload" in free_keys(config):
         elements += max(offloaded, even_share)
     return ranks * RANK_BYTES + elements * (8 if config.train.precision == "fp64" else 4)
 
