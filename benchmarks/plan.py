@@ -20,6 +20,7 @@ JOBS = {
     "124M": (8, 360, "+experiment=gpt2_124m train.global_batch=256 train.micro_batch=32"),
     "8B sharded": (8, 360, f"{LLAMA} train.global_batch=8"),
     "8B on slow links": (64, 45, f"{LLAMA} train.global_batch=64"),
+    "The same in bf16": (64, 45, f"{LLAMA} train.global_batch=64 parallel.reduce_dtype=bf16"),
     "8B in shard groups": (64, 45, f"{LLAMA} train.global_batch=128 parallel.shard_size=8"),
     "8B with ZeRO-1": (
         64,

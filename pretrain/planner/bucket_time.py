@@ -46,7 +46,9 @@ def _visits(rank: Footprint, micro_batches: int) -> list[_Visit]:
     units: list[tuple[UnitKind, dict[object, BucketSize], int]] = []
     for kind, count in (run for stage in rank.stages for run in stage.items()):
         for repeats in shortened(count):
-            buckets = {bucket if bucket.uses > 1 else (bucket, len(units)): bucket for bucket in kind.buckets}
+            buckets: dict[object, BucketSize] = {
+                bucket if bucket.uses > 1 else (bucket, len(units)): bucket for bucket in kind.buckets
+            }
             units.append((kind, buckets, repeats))
     visits = []
     for batches in shortened(micro_batches):
@@ -87,6 +89,11 @@ def _passes(rank: Footprint, micro_batches: int, short_lived: bool) -> Counter[_
     return passes
 
 
+def _stride(bucket: BucketSize) -> int:
+    """How far apart the ranks lie that share it."""
+    return bucket.split.tp_parts * bucket.split.ep_parts
+
+
 class BucketTimer:
     def __init__(self, estimate: Estimate, speeds: Speeds) -> None:
         self.estimate = estimate
@@ -100,8 +107,8 @@ class BucketTimer:
         short_lived = estimate.config.parallel.shard == "parameters" and self.mesh.pp == 1
         # Otherwise the middle micro-batches move no bucket.
         micro_batches = estimate.micro_batches if short_lived else min(estimate.micro_batches, 2)
-        gather = {bucket: self._ring(bucket, estimate.gather_bytes(bucket)) for bucket in rank.buckets}
-        reduce = {bucket: self._ring(bucket, estimate.reduce_bytes(bucket)) for bucket in rank.buckets}
+        gather = {bucket: self._gather_seconds(bucket) for bucket in rank.buckets}
+        reduce = {bucket: self._reduce_seconds(bucket) for bucket in rank.buckets}
         names = {bucket: self._communicator(bucket) for bucket in rank.buckets}
 
         exposed = total = 0.0
@@ -166,8 +173,12 @@ class BucketTimer:
         timeline.compute(time.deferred)
         return timeline
 
-    def _ring(self, bucket: BucketSize, size: float) -> float:
-        return self.speeds.ring(size, bucket.shards, bucket.split.tp_parts * bucket.split.ep_parts)
+    def _gather_seconds(self, bucket: BucketSize) -> float:
+        return self.speeds.ring(self.estimate.gather_bytes(bucket), bucket.shards, _stride(bucket))
+
+    def _reduce_seconds(self, bucket: BucketSize) -> float:
+        collective = self.speeds.all_to_all if self.estimate.is_rounded(bucket) else self.speeds.ring
+        return collective(self.estimate.reduce_bytes(bucket), bucket.shards, _stride(bucket))
 
     def _communicator(self, bucket: BucketSize) -> str:
         """Groups with the same members share one. It then has the name of that axis."""

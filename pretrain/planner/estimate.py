@@ -224,13 +224,13 @@ class Estimate:
     def _stays_gathered(self, bucket: BucketSize) -> bool:
         return bucket.frozen and not self._transient(bucket)
 
-    def _is_rounded(self, bucket: BucketSize) -> bool:
+    def is_rounded(self, bucket: BucketSize) -> bool:
         """Whether its gradients travel in bf16."""
         return self.config.parallel.reduce_dtype == "bf16" and not bucket.full_precision
 
     def _gradient_width(self, bucket: BucketSize) -> int:
         """The bytes in which an element of its gradient travels."""
-        return 0 if bucket.frozen else 2 if self._is_rounded(bucket) else self.sum_itemsize
+        return 0 if bucket.frozen else 2 if self.is_rounded(bucket) else self.sum_itemsize
 
     def is_recomputed(self, layer: LayerSpec) -> bool:
         recompute = self.config.train.recompute
@@ -292,7 +292,7 @@ class Estimate:
         # In bf16, what is sent and what arrives take two bytes each. A transient whole is freed for them.
         rounded = sum(
             4 * bucket.whole * (bucket.shards > 1 or bucket.replicas > 1) * (not self._transient(bucket))
-            for bucket in filter(self._is_rounded, buckets)
+            for bucket in filter(self.is_rounded, buckets)
         )
         arriving = sum(
             bucket.shard * (bucket.shards - 1) * (self.device == "cpu")
@@ -326,9 +326,13 @@ class Estimate:
             if kind.name in ends:
                 continue
             again = (self._kept(kind, "none") - self._kept(kind, recompute)) * tokens
-            flowing = 2 * self.hidden(kind) + (2 * model.dim if self.splits_tokens else 0)
-            if isinstance(kind.spec, BlockSpec) and self.mesh.ep > 1:  # what arrives, and its sorted copy
-                flowing += 2 * kind.spec.feed_forward.routed_copies * model.routed_dim * self.padding
+            flowing = 2 * self.hidden(kind)
+            routed = kind.spec.feed_forward.routed_copies if isinstance(kind.spec, BlockSpec) else 0
+            if self.mesh.ep > 1:  # what arrives, and its sorted copy
+                flowing += 2 * routed * model.routed_dim * self.padding
+            else:  # the gradient of the experts' results
+                flowing = max(flowing, routed * model.routed_dim)
+            flowing += 2 * model.dim if self.splits_tokens else 0
             unit_bytes = again + stream + tokens * max(flowing * self.itemsize, self._mixer_work_space(kind))
             unit_bytes += 2 * self._whole(kind.buckets, True, False) + self._whole(kind.buckets, False, True)
             # The unit before it in backward is being reduced meanwhile, and has given up its activations.

@@ -1,6 +1,5 @@
 """The kernels and collectives that the host launches in an eager step, as counted on the null GPU."""
 
-import functools
 from typing import NamedTuple
 
 from pretrain.arch.attention import AttentionSpec, LatentAttentionSpec
@@ -9,6 +8,7 @@ from pretrain.arch.ends import EmbeddingSpec, HeadSpec
 from pretrain.arch.feed_forward import FeedForwardSpec, MixtureOfExpertsSpec
 from pretrain.arch.layer import LayerSpec
 from pretrain.arch.mixer import MixerSpec
+from pretrain.arch.recurrent import GatedConvSpec, RecurrentSpec
 from pretrain.planner.estimate import Estimate
 from pretrain.planner.footprint import Footprint, UnitKind
 
@@ -24,6 +24,8 @@ LAYERS: dict[type[LayerSpec], Launches] = {
     HeadSpec: Launches(25, 6),
     MixerSpec: Launches(6, 13),
     LatentAttentionSpec: Launches(14, 24),
+    RecurrentSpec: Launches(29, 69),  # with fla-core's kernels
+    GatedConvSpec: Launches(10, 19),
     FeedForwardSpec: Launches(4, 7),
     MixtureOfExpertsSpec: Launches(29, 20),
 }
@@ -36,10 +38,12 @@ ALL_REDUCE = Launches(2, 2)
 SEQUENCE_CHUNK = Launches(3.5, 4.5)
 RING = Launches(10, 7)
 RING_TURN = Launches(16, 16)
+STATES_OVER_CP = Launches(25, 30)
 ULYSSES = Launches(9, 11)
 EXPERT_CHUNK = Launches(6, 6)
 
-UPDATE = 200
+UPDATE = 70
+MUON = 140  # on matrices of a few shapes
 
 
 def step_launches(estimate: Estimate, rank: Footprint) -> tuple[float, float]:
@@ -49,11 +53,12 @@ def step_launches(estimate: Estimate, rank: Footprint) -> tuple[float, float]:
         for layer in kind.spec.layers if isinstance(kind.spec, BlockSpec) else [kind.spec]:
             backwards = estimate.micro_batches * units * kind.has_backward
             forwards = estimate.micro_batches * units + backwards * estimate.is_recomputed(layer)
-            for count, part in [(1, _own(type(layer))), *_added(estimate, kind, layer)]:
+            for count, part in [(1, _own(layer)), *_added(estimate, kind, layer)]:
                 kernels += count * (forwards * part.forward + backwards * part.backward)
             each = _messages(estimate, layer)
             messages += forwards * each.forward + backwards * each.backward
-    return kernels + UPDATE, messages
+    has_muon = any(bucket.matrices for bucket in rank.buckets)
+    return kernels + UPDATE + MUON * has_muon, messages
 
 
 def _messages(estimate: Estimate, layer: LayerSpec) -> Launches:
@@ -66,9 +71,8 @@ def _messages(estimate: Estimate, layer: LayerSpec) -> Launches:
     return Launches(0, 0)
 
 
-@functools.cache
-def _own(spec: type[LayerSpec]) -> Launches:
-    return next(LAYERS[base] for base in spec.__mro__ if base in LAYERS)
+def _own(layer: LayerSpec) -> Launches:
+    return next(LAYERS[base] for base in type(layer).__mro__ if base in LAYERS)
 
 
 def _added(estimate: Estimate, kind: UnitKind, layer: LayerSpec) -> list[tuple[int, Launches]]:
@@ -85,8 +89,10 @@ def _added(estimate: Estimate, kind: UnitKind, layer: LayerSpec) -> list[tuple[i
         added.append((estimate.config.parallel.sequence_chunks, SEQUENCE_CHUNK))
     elif mesh.tp > 1:
         added.append((1, ALL_REDUCE))
-    if isinstance(layer, MixerSpec) and context.ring > 1:
+    if isinstance(layer, AttentionSpec) and context.ring > 1:
         added += [(1, RING), (context.ring, RING_TURN)]
+    if isinstance(layer, RecurrentSpec) and context.ring > 1:
+        added.append((1, STATES_OVER_CP))
     if isinstance(layer, MixerSpec) and context.ulysses > 1:
         added.append((1, ULYSSES))
     if isinstance(layer, MixtureOfExpertsSpec) and mesh.ep > 1:

@@ -24,6 +24,7 @@ CHOICES = (
     "parallel.interleave",
     "parallel.shard",
     "parallel.shard_size",
+    "parallel.offload",
     "train.micro_batch",
     "train.recompute",
 )
@@ -105,10 +106,23 @@ class Search:
     def layouts(self, most_shapes: int = MOST_SHAPES) -> list[Candidate]:
         """First the one to take: of those about as fast as any, that with the most free memory.
 
-        The fastest that fits of each mesh and kind of sharding follow, in order of speed.
+        The fastest that fits of each mesh and kind of sharding follow, in order of speed. They offload the
+        optimizer only if none fits otherwise, since that needs host memory which the job may not have.
         """
+        offloads = ["none", "optimizer"] if self.kind == "cuda" else ["none"]
+        for offload in self._options("parallel.offload", offloads):
+            if families := self._families(offload, most_shapes):
+                contenders = _about_as_fast(itertools.chain.from_iterable(families))
+                chosen = min(contenders, key=lambda layout: layout.memory_bytes)
+                others = [family[0] for family in families if family[0] is not chosen]
+                return [chosen, *sorted(others, key=_by_speed)]
+        return []
+
+    def _families(self, offload: str, most_shapes: int) -> list[list[Candidate]]:
+        """For each mesh and kind of sharding, the best that fit."""
         config = with_parallel(
             self.config,
+            offload=offload,
             pp_schedule=self._options("parallel.pp_schedule", ["1f1b"])[0],
             sequence_chunks=self._options("parallel.sequence_chunks", [1])[0],
         )
@@ -124,12 +138,7 @@ class Search:
             for family in filter(None, map(self._best, self._shardings(mesh))):
                 families.append(family)
                 shapes.add(shape)
-        if not families:
-            return []
-        contenders = _about_as_fast(itertools.chain.from_iterable(families))
-        chosen = min(contenders, key=lambda layout: layout.memory_bytes)
-        others = [family[0] for family in families if family[0] is not chosen]
-        return [chosen, *sorted(others, key=_by_speed)]
+        return families
 
     def timed(self, sized: Candidate) -> Candidate:
         estimate = sized.estimate

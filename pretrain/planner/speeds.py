@@ -42,6 +42,15 @@ class Speeds:
             bandwidth = min(bandwidth, members * self.network_bandwidth)
         return size / bandwidth + self.latency + ranks * self.hop
 
+    def all_to_all(self, size: float, ranks: int, stride: int) -> float:
+        """Likewise, but what a rank sends to other nodes all goes through its own adapter."""
+        if not size:
+            return 0
+        elsewhere = max(0, ranks - math.ceil(self.gpus_per_node / stride)) / (ranks - 1)
+        return (
+            max(size / self.link_bandwidth, size * elsewhere / self.network_bandwidth) + self.direct_latency
+        )
+
     def direct(self, size: float, span: int) -> float:
         """From rank to rank, within a group that spans this many consecutive ranks."""
         if not size:

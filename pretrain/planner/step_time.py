@@ -84,9 +84,7 @@ class StepTime:
             compute += teaching
             exposed += traffic.exposed
             communicating += traffic.total
-        compute += self._waiting_for_the_host(rank, compute + exposed)
-        waits = bubble(self.mesh.pp, len(rank.stages), count, estimate.schedule, compute + exposed, deferred)
-        waits += 2 * (self.mesh.pp - 1) * self._message_seconds()  # to the last stage, and back
+        exposed_in_units = exposed
 
         transforming = self._muon_flops(rank) / self.speeds.flops
         for traffic in (
@@ -97,16 +95,25 @@ class StepTime:
         ):
             exposed += traffic.exposed
             communicating += traffic.total
-        compute += self.speeds.interference * (communicating - exposed)
         optimizer = self._optimizer_seconds(rank, transforming)
+        compute += self._waiting_for_the_host(rank, compute + exposed + optimizer)
+
+        work = compute + exposed_in_units
+        waits = bubble(self.mesh.pp, len(rank.stages), count, estimate.schedule, work, deferred)
+        waits += 2 * (self.mesh.pp - 1) * self._message_seconds()  # to the last stage, and back
+        compute += self.speeds.interference * (communicating - exposed)
         return {"compute": compute, "communication": exposed, "bubble": waits, "optimizer": optimizer}
 
     def _waiting_for_the_host(self, rank: Footprint, busy: float) -> float:
         """The host runs ahead of the GPU, so the slower of the two sets the pace."""
         if self._replays:
             return 0
-        kernels, messages = step_launches(self.estimate, rank)
-        return max(0, kernels * self.speeds.launch + messages * self.speeds.message_launch - busy)
+        teacher = self.estimate.teacher
+        launching = 0.0
+        for model in [self.estimate, teacher.estimate] if teacher else [self.estimate]:
+            kernels, messages = step_launches(model, model.ranks[rank.pp_rank])
+            launching += kernels * self.speeds.launch + messages * self.speeds.message_launch
+        return max(0, launching - busy)
 
     def _message_seconds(self) -> float:
         estimate = self.estimate

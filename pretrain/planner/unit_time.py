@@ -126,13 +126,13 @@ class UnitTimer:
     def _block(self, kind: UnitKind, forward: Timeline, backward: Timeline) -> None:
         layers = [self._in_seconds(layer) for layer in _layers(kind, self.speeds.fp8_speedup)]
         # The rest is a third in forward and two in backward, and each layer has an equal part of it.
-        rest = (
-            (self._memory_seconds(kind) + self._flop_seconds(_other_flops(kind, self.seq_len)))
-            / 3
-            / len(layers)
-        )
+        flops = _other_flops(kind, self.seq_len)
+        flops += sum(layer.spec.repeated_flops(self.estimate.sizes) for layer in layers)
+        rest = (self._memory_seconds(kind) + self._flop_seconds(flops)) / 3 / len(layers)
         for layer in layers:
             self._forward(forward, kind, layer, rest, again=False)
+        streams, streams_again = kind.spec.tp_collectives(self.estimate.sizes)  # the block's own
+        forward.communicate("tp", self._whole_tp_seconds(streams / 2))
         if not kind.has_backward:
             return
 
@@ -142,6 +142,8 @@ class UnitTimer:
         for layer in reversed(layers):
             self._backward(backward, kind, layer, 2 * rest)
         self._run_held(backward)
+        streams_again *= self.estimate.is_recomputed(kind.spec)
+        backward.communicate("tp", self._whole_tp_seconds(streams / 2 + streams_again))
 
     # Tensor parallelism: parallel/tensor.py
 
@@ -277,7 +279,7 @@ class UnitTimer:
 
         # One all-to-all brings the heads, and another takes them back.
         traded = cost.ulysses_traded * estimate.tokens * (1 - 1 / context.ulysses)
-        timeline.communicate("cp", 2 * self.speeds.direct(traded / 2, self.mesh.tp * context.ulysses))
+        timeline.communicate("cp", 2 * self.speeds.all_to_all(traded / 2, context.ulysses, self.mesh.tp))
         sent = cost.ring_sent * estimate.tokens
         passes = context.forward_passes + 1
         if not (sent and self._goes_round(mixer)):
@@ -313,10 +315,10 @@ class UnitTimer:
         chunks = self.estimate.expert_chunks
         assert isinstance(layer.spec, FeedForwardSpec)
         sent = self.estimate.all_to_all_bytes(layer.spec) * self.estimate.tokens
-        span = mesh.tp * mesh.cp * mesh.ep
-        all_to_all = self.speeds.direct(sent / chunks, span)
+        group = mesh.ep, mesh.tp * mesh.cp
+        all_to_all = self.speeds.all_to_all(sent / chunks, *group)
         if not backward:
-            timeline.communicate("ep", self.speeds.direct(mesh.ep - 1, span))  # the counts
+            timeline.communicate("ep", self.speeds.all_to_all(mesh.ep - 1, *group))  # the counts
 
         arrivals = [timeline.start("ep", all_to_all) for _ in range(chunks)]
         if not backward:

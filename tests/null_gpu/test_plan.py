@@ -40,6 +40,7 @@ def test_exposed_communication_is_the_clocks(name, monkeypatch):
 EAGER = {
     "dense": (1, f"{DENSE} train.precision=fp8 train.recompute=full"),
     "tp and a ring": (4, f"{DENSE} parallel.tp=2 parallel.sequence_chunks=4 parallel.cp=2"),
+    "latent": (1, f"{DENSE} model.attention=mla model.kv_heads=null model.rope_dim=64"),
     "sparse": (1, SPARSE),
     "experts": (8, f"{SPARSE} parallel.ep=8 train.recompute=selective"),
 }

@@ -65,6 +65,32 @@ def test_an_eager_step_waits_for_the_host_and_longer_with_sparse_layers():
     assert seconds("train.graph=false", "model.moe.experts=4") > 1.5 * dense
 
 
+def test_it_offloads_only_where_nothing_else_fits_and_never_rounds():
+    def best(device, *keys):
+        return plan(1, device, "model=llama3_1b", "data.seq_len=4096", *keys)["layouts"][0]
+
+    roomy = best("A40")
+    small = best("rtx4080")
+    assert "parallel.offload=none" in roomy["overrides"] and not roomy["offloaded_bytes"]
+    assert "parallel.offload=optimizer" in small["overrides"] and small["memory_bytes"] < 14 * 2**30
+    assert not any("reduce_dtype" in override for override in small["overrides"])
+    # The state crosses the host's link once in each direction.
+    streamed = best("A40", "parallel.offload=optimizer", "--host-link=1")
+    assert streamed["seconds"]["optimizer"] == pytest.approx(streamed["offloaded_bytes"] / 0.75e9, rel=0.05)
+    words = "--world-size=1", "--device=RTX-4080", "model=llama3_1b", "parallel.offload=none"
+    assert "No layout fits" in told_once(call("plan", *words, status=2))
+
+
+def test_bf16_gradients_gain_on_a_slow_network_unless_a_ring_would_share_a_nodes_adapters():
+    def exposed(gpus_per_node, dtype):
+        keys = [f"parallel.{key}" for key in ("tp=1", "cp=1", "pp=1", "shard=parameters", "shard_size=null")]
+        figures = "--network=5", f"--gpus-per-node={gpus_per_node}", f"parallel.reduce_dtype={dtype}"
+        return plan(64, "H100", *figures, *LLAMA, *keys)["layouts"][0]["seconds"]["communication"]
+
+    assert exposed(1, "bf16") < 0.8 * exposed(1, "fp32")
+    assert exposed(8, "bf16") > exposed(8, "fp32")
+
+
 def test_a_run_in_stages_takes_as_long_as_its_tokens():
     words = ("train.steps=10000000", "data.stages=[{start:9000001,seq_len:1024}]", "model.vocab_size=256")
     report = plan(1, "h100", *words, "--top", 1)
