@@ -23,7 +23,8 @@ def prune(
     with new_folder(out) as draft:
         tokenizer = fitting_tokenizer(config)
         corpus = open_samples(config, tokenizer, method in CALIBRATED)
-        engine = loaded_engine(config, World.alone())
+        # Pruning edits the master weights on the device.
+        engine = loaded_engine(config.derive({"parallel.offload": "none"}), World.alone())
 
         def score() -> dict[str, Any]:
             with progress_bar("Scoring", config.eval.tokens) as advance:
