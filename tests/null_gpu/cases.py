@@ -67,13 +67,13 @@ def sparse_layout(options, ranks=8, rank=0):
     return model("qwen3_30b_a3b", ranks, f"model.layers=4 {options}", rank=rank)
 
 
-def recurrent_layout(options, ranks=4, rank=1):
+def recurrent_layout(options, ranks=4, rank=1, seq_len=2048):
     mixers = "model.layers=4 model.attention=[gdn,kda,mamba2,conv] data.mask_documents=true"
-    return model("llama3_1b", ranks, f"{mixers} {options}", seq_len=2048, rows=1, rank=rank)
+    return model("llama3_1b", ranks, f"{mixers} {options}", seq_len=seq_len, rows=1, rank=rank)
 
 
 LAYOUTS = {
-    "recurrent_tp": recurrent_layout("parallel.tp=4"),
+    "recurrent_tp": recurrent_layout("parallel.tp=4", seq_len=8192),
     "recurrent_cp": recurrent_layout("parallel.cp=4 train.deterministic=true"),
     "recurrent_fp8": recurrent_layout("train.precision=fp8", ranks=1, rank=0),
     "replicas": layout("parallel.shard_size=1"),

@@ -48,7 +48,8 @@ def test_a_step(name, caplog):
         steps = job.warm_up()
         work_space = cublas_work_space()
 
-    assert not [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    ours = [record for record in caplog.records if not record.name.startswith("fla.")]  # it advises on Triton
+    assert not [record.getMessage() for record in ours if record.levelname == "WARNING"]
     assert steps[-1].replayed == case.replays
     assert bool(why_shapes_vary(config)) != case.replays
     syncs = steps[-1].counts["syncs"] + steps[-1].counts["event syncs"]
