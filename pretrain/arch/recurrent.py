@@ -4,7 +4,6 @@ Gated DeltaNet, KDA and Mamba-2 are one layer with different gates: projections,
 recurrence (`kernels/ops/recurrence.py`), a gated norm and an output projection.
 """
 
-import importlib.util
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from pretrain.arch.fla import fla_lacks, suits_fla
 from pretrain.arch.layer import RankSizes
 from pretrain.arch.mixer import ContextCost, ContextSizes, MixerSpec
 from pretrain.arch.specs import SPLIT_BY, Shape, TensorSpec, tensor
@@ -181,8 +181,8 @@ class RecurrentSpec(ConstantStateSpec):
         if config.parallel.cp > 1 and self.rule != "mamba2":
             value_dim += key_dim
         state = key_dim * value_dim
-        suits_fla = sizes.itemsize == 2 and key_dim <= 256 and key_dim % 16 == value_dim % 16 == 0
-        if suits_fla and not config.train.deterministic and importlib.util.find_spec("fla"):
+        fits = sizes.itemsize == 2 and suits_fla(key_dim, value_dim)
+        if fits and not config.train.deterministic and not fla_lacks():
             of_keys = (13 if self.rule == "kda" else 4) * key_dim
             of_values = 2 * value_dim + 4.5 * own.value_dim
             return own.heads * (2 * state / CHUNK + of_keys + of_values) * sizes.itemsize

@@ -12,7 +12,7 @@ from typing import Literal
 
 import torch
 
-from pretrain.kernels.backends import fla
+from pretrain.arch.fla import installed
 from pretrain.kernels.check import disagreement, flags_of
 from pretrain.kernels.registry import Call, Kernel, Kernels
 
@@ -135,7 +135,7 @@ def _gpu_and_libraries(device: torch.device) -> list[object]:
         torch.__version__,
         torch.backends.cudnn.version(),
         getattr(sys.modules.get("triton"), "__version__", None),
-        fla.version(),
+        installed("fla-core"),
     ]
 
 

@@ -64,7 +64,7 @@ class Recurrent(nn.Module):
 
     def time_step(self, projected: Tensor) -> Tensor:
         """Δ, for [tokens, heads, 1 or key_dim]."""
-        return F.softplus(projected + self.dt_bias.view(self.own.heads, -1))
+        return F.softplus(projected + upcast(self.dt_bias).view(self.own.heads, -1))
 
     def scan(self, q: Tensor, k: Tensor, v: Tensor, step: Tensor, beta: Tensor, inputs: Inputs) -> Tensor:
         by_token = q, k, v, step * -self.a_log.exp()[:, None], beta

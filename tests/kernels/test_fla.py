@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from pretrain.arch import fla as versions
 from pretrain.kernels import check
 from pretrain.kernels.backends import fla
 from pretrain.kernels.ops.recurrence import plain_recurrence
@@ -31,3 +32,19 @@ def test_each_call_passes_the_start_up_check_or_is_declined(name, monkeypatch):
         assert kernel(*call) is NotImplemented
     for dtype, width in (torch.float32, 64), (torch.bfloat16, 83), (torch.bfloat16, 2048):
         assert kernel(*Samples(CPU, dtype, 3, width).calls(name)[0]) is NotImplemented
+
+
+@pytest.mark.parametrize(
+    ("packages", "lacking"),
+    [
+        ({"triton": "3.8.0"}, "pip install"),
+        ({"fla-core": "0.6.2", "triton": "3.7.0+git1"}, "in place of 3.7.0"),
+        ({"fla-core": "0.6.2", "triton": "3.10.0"}, None),
+    ],
+)
+def test_it_is_not_used_with_a_triton_that_miscompiles_it(packages, lacking, monkeypatch):
+    monkeypatch.setattr(versions, "installed", packages.get)
+    answer = versions.fla_lacks.__wrapped__()
+    assert lacking in answer if lacking else answer is None
+    monkeypatch.undo()
+    assert versions.installed("no-such-package") is None

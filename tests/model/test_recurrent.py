@@ -22,7 +22,8 @@ from pretrain.sharding.boxes import Box
 from pretrain.sharding.checks import layout_problem
 from pretrain.verify.compare import verify
 from pretrain.verify.shrink import shrink
-from tests.support.configs import small_config
+from tests.engine.test_devices_and_compile import verify_compiled
+from tests.support.configs import random_batch, small_config
 from tests.support.layouts import AWKWARD, layout
 from tests.support.ranks import run_ranks
 
@@ -159,6 +160,29 @@ def test_each_split_of_the_heads_and_of_the_sequence_equals_one_process():
 @pytest.mark.slow
 def test_drawn_mixes_of_layers_and_layouts_equal_one_process():
     assert_all_equal_one_process(4, [drawn_case(seed, 4) for seed in range(12)])
+
+
+@pytest.mark.slow
+def test_each_kind_compiles_as_one_graph_with_its_collectives():
+    keys = ALL | layout(cp=2) | {"model.layers": 4, "train.steps": 2, "train.global_batch": 2}
+    assert run_ranks(2, verify_compiled, keys, "aot_eager")[0] == (None, 4)
+
+
+def first_gradients(**keys):
+    engine = Engine(small_config(**keys), World.alone())
+    engine.initialize()
+    engine.forward_backward(random_batch(engine.config, 1, range(engine.config.train.global_batch)))
+    return {shard.spec.name: shard.gradient.double() for shard in engine.shards}
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1), ("fp8", 0.5)])
+def test_the_kernels_give_the_gradients_of_autograd_in_float64(precision, tolerance):
+    keys = {"model.attention": ALL["model.attention"], "model.layers": 4, "model.dim": 128, "model.heads": 4}
+    keys |= {"model.head_dim": 32, "data.seq_len": 70, "data.mask_documents": True, "train.global_batch": 1}
+    exact = first_gradients(**keys | {"train.kernels": "reference"})
+    for name, gradient in first_gradients(**keys | {"train.precision": precision}).items():
+        if precision != "fp8" or len(gradient) > 100:  # a few sums that cancel are all noise there
+            assert (gradient - exact[name]).norm() < tolerance * exact[name].norm(), name
 
 
 def test_muon_takes_the_wide_matrices_and_the_decays_start_where_heads_remember():

@@ -5,6 +5,7 @@ import logging
 import pytest
 import torch
 
+from pretrain.arch.fla import fla_lacks
 from pretrain.kernels.backends import fla
 from pretrain.model.cache import KeyValueCache
 from tests.null_gpu.job import started
@@ -12,7 +13,7 @@ from tests.null_gpu.job import started
 HYBRID = ["+experiment=hybrid", "model.attention=[gdn,kda,mamba2,conv]", "data.mask_documents=true"]
 
 
-@pytest.mark.skipif(not fla.version(), reason="needs fla-core")
+@pytest.mark.skipif(bool(fla_lacks()), reason=f"needs {fla_lacks()}")
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_fla_takes_the_recurrences_unless_the_run_must_repeat(deterministic):
     with started(*HYBRID, f"train.deterministic={deterministic}") as job:
@@ -25,11 +26,11 @@ def test_fla_takes_the_recurrences_unless_the_run_must_repeat(deterministic):
 
 
 def test_a_run_without_fla_is_told_of_it_once(monkeypatch, caplog):
-    monkeypatch.setattr(fla, "version", lambda: None)
+    monkeypatch.setattr(fla, "fla_lacks", lambda: "a package")
     monkeypatch.setattr(fla.log, "handlers", [caplog.handler])
     monkeypatch.setattr(fla.log, "propagate", False)
     caplog.set_level(logging.INFO, "pretrain")
     fla.say_if_missing.cache_clear()
     with started(*HYBRID):
-        assert sum("install pretrain[fla]" in message for message in caplog.messages) == 1
+        assert sum("need a package" in message for message in caplog.messages) == 1
     assert not fla.load(torch.device("cuda"))

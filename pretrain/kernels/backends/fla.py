@@ -6,13 +6,13 @@ nothing of the state. So shapes are static, and a CUDA graph can hold the calls.
 """
 
 import functools
-import importlib.metadata
 import logging
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pretrain.arch.fla import fla_lacks, suits_fla
 from pretrain.kernels.ops.recurrence import RULES
 from pretrain.kernels.registry import Backend, current
 
@@ -20,32 +20,22 @@ log = logging.getLogger("pretrain")
 
 FLA = Backend()
 FORGET = -30.0  # leaves 1e-13. A lower one would cost the decays' running sum more of its digits
-WIDEST_KEY = 256
-
-
-@functools.cache
-def version() -> str | None:
-    try:
-        return importlib.metadata.version("fla-core")
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def load(device: torch.device) -> Backend:
     """It takes seconds to import, so that waits for the first call."""
-    return FLA if version() else Backend()
+    return Backend() if fla_lacks() else FLA
 
 
 @functools.cache
 def say_if_missing() -> None:
-    if not version():
-        log.info("The recurrent layers run in plain torch. For Triton kernels, install pretrain[fla].")
+    if lacking := fla_lacks():
+        log.info("The recurrent layers run in plain torch. Their faster kernels need %s.", lacking)
 
 
 def _takes(q: Tensor, v: Tensor) -> bool:
     """Its kernels are autotuned, so two runs may differ, and they would round fp32 to TF32."""
-    key_dim = q.shape[3]
-    fits = key_dim <= WIDEST_KEY and key_dim % 16 == v.shape[3] % 16 == 0 and v.numel() > 0
+    fits = suits_fla(q.shape[3], v.shape[3]) and v.numel() > 0
     return fits and q.dtype == torch.bfloat16 and not current().deterministic
 
 
