@@ -28,7 +28,7 @@ BY_ROW = {
     "attention_backward": (0, 1, 2, 3, 4, 5),
     "logit_gradient_": (0, 1, 2, 3, 4),
 }
-IN_FP8 = "quantize", "scaled_matmul_"
+IN_FP8 = "quantize", "scaled_matmul_", "scaled_grouped_matmul_", "scaled_grouped_weight_gradient_"
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # of a whole layer, relative to each tensor's norm
 
 

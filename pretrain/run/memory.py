@@ -23,6 +23,8 @@ def memory_advice(config: Config, world_size: int) -> str:
     keys = []
     if (rows := min(train.micro_batch_size, train.global_batch)) > 1:
         keys.append(f"train.micro_batch={rows // 2}")
+    if parallel.ep > 1 and parallel.expert_buffer != 0:
+        keys.append("parallel.expert_buffer=0")
     if train.kernels == "reference":
         keys.append("train.kernels=auto")
     if train.recompute != "full":
