@@ -22,10 +22,11 @@ from pretrain.sharding.plan import Plan
 from pretrain.sharding.sequence import micro_batch_rows, padded_length
 
 # Each new size costs a capture, which takes a few steps' time. So sizes change early, by much, and seldom.
-MARGIN = 1.3  # of a new size over the load that calls for it
-CROWDED = 0.92  # a load that fills this share of the buffers makes them grow
-ROOMY = 0.88  # they shrink only to this share of their size, or less,
-CALM_STEPS = 200  # and only by the largest load of so many steps since their last change
+CROWDED = 0.92  # a load that fills this share of the buffers makes them grow,
+GROWTH = 1.6  # to this multiple of that load: a young router's load can double within a few steps
+CALM_STEPS = 200  # they shrink by the largest load of so many steps since their last change,
+MARGIN = 1.3  # to this multiple of it,
+ROOMY = 0.88  # if that is at most this share of their size
 LARGEST = 4.0  # beyond this, the padding would cost more than the host's reads
 USABLE_MEMORY = 0.9  # the rest of a GPU is left for fragments
 
@@ -42,20 +43,20 @@ class BufferSize:
     def observe(self, load: float) -> None:
         self._loads.append(load)
         if self.size and load > CROWDED * self.size:
-            wanted = self._fitting(load)
+            wanted = self._fitting(load, GROWTH)
             if wanted > self.size or not wanted:
                 self._change(wanted)
         elif len(self._loads) == CALM_STEPS:
-            wanted = self._fitting(max(self._loads))
+            wanted = self._fitting(max(self._loads), MARGIN)
             if wanted and (wanted <= ROOMY * self.size or not self.size):
                 self._change(wanted)
 
-    def _fitting(self, load: float) -> float:
+    def _fitting(self, load: float, margin: float) -> float:
         """0, if the load does not fit within the limit."""
         if load > self.limit:
             return 0
         # Capacities are rounded up to whole tokens, so a load may be a little above the worst.
-        wanted = max(min(MARGIN * max(load, 1), self._worst_load), load)
+        wanted = max(min(margin * max(load, 1), self._worst_load), load)
         return min(wanted, self.limit)
 
     def _change(self, size: float) -> None:

@@ -142,6 +142,6 @@ class StepMetrics:
             statistics["distill_loss"] = parts["divergence"].item() / sum(tokens)
         norm = math.sqrt(parts["squares"])
         sent = [int(parts[key]) for key in self._statistics if key[0] == MOST_SENT]
-        host_state = HostState(*map(int, hosts.tolist()))
-        result = StepResult(loss, norm, losses, tokens, statistics, host_state, max(sent, default=0))
+        largest_state = HostState(*map(int, hosts.tolist()))
+        result = StepResult(loss, norm, losses, tokens, statistics, largest_state, max(sent, default=0))
         return result._replace(teacher_most_sent=int(parts.get((TEACHER_SENT, -1), 0)))

@@ -60,19 +60,12 @@ class ExpertParallel:
 
         `experts(rows, counts)` runs this rank's own experts on rows that are sorted by expert.
         """
-        counts = count_choices(choices, expert_count).view(self.group.size, -1)
-        if self.group.size == 1:
-            slots = place_choices(choices, counts, 1, 0)
-            return Dispatched(
-                experts(kernels.permute(x, slots, most_rows), counts[0]), slots, meanwhile(), None
-            )
-
-        arriving = torch.empty_like(counts)
-        one_each = [1] * self.group.size
-        counting = self.group.all_to_all(arriving, counts, one_each, one_each)
-        slots = place_choices(choices, counts, buffers.chunks, buffers.capacity)
-        counting.wait()
-        exchange = _Exchange(self.group, counts, arriving, buffers)
+        with torch.no_grad():  # which spares the primitives torch's dispatcher
+            counts = count_choices(choices, expert_count).view(self.group.size, -1)
+            slots, exchange = self._lay_out(choices, counts, buffers)
+        if exchange is None:
+            results = experts(kernels.permute(x, slots, most_rows), counts[0])
+            return Dispatched(results, slots, meanwhile(), None)
 
         sent = _SendAll.apply(kernels.permute(x, slots, exchange.rows), exchange)
         other = meanwhile()
@@ -85,6 +78,19 @@ class ExpertParallel:
                 results = experts(rows, chunk_counts)
             returning.append(_SendBack.apply(results, exchange, chunk))
         return Dispatched(_CollectAll.apply(exchange, *returning), slots, other, counts.sum(1).amax(0, True))
+
+    def _lay_out(
+        self, choices: Tensor, counts: Tensor, buffers: Buffers
+    ) -> tuple[Tensor, "_Exchange | None"]:
+        """Each choice's row, and what moves the rows between the ranks."""
+        if self.group.size == 1:
+            return place_choices(choices, counts, 1, 0), None
+        arriving = torch.empty_like(counts)
+        one_each = [1] * self.group.size
+        counting = self.group.all_to_all(arriving, counts, one_each, one_each)
+        slots = place_choices(choices, counts, buffers.chunks, buffers.capacity)
+        counting.wait()
+        return slots, _Exchange(self.group, counts, arriving, buffers)
 
 
 class _Exchange:

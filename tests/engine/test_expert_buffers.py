@@ -259,8 +259,8 @@ def told_and_sizes(world):
 
 def test_each_change_is_told_and_larger_micro_batches_begin_anew():
     capacities, messages = run_ranks(2, told_and_sizes)[0]
-    assert capacities == [7, 17, 0, 13]  # an even share is 13 rows, and then 26
-    assert "hold 1.30 even shares" in messages[0] and "Steps run eagerly" in messages[1]
+    assert capacities == [7, 20, 0, 13]  # an even share is 13 rows, and then 26
+    assert "hold 1.50 even shares" in messages[0] and "Steps run eagerly" in messages[1]
 
 
 @pytest.mark.slow

@@ -122,7 +122,7 @@ def even_routing():
         if caller.f_code is not _Exchange.__init__.__code__:
             return values
         chunks, both_ways = tensor.shape  # [chunks, to and then from each rank]
-        rows = caller.f_back.f_locals["most_rows"] // (chunks * both_ways // 2)
+        rows = caller.f_back.f_locals["choices"].numel() // (chunks * both_ways // 2)
         return [[rows] * both_ways] * chunks
 
     with mock.patch.object(torch.Tensor, "tolist", read_even_counts):

@@ -21,6 +21,7 @@ from pretrain.kernels.samples import Samples, samples
 class Parts(NamedTuple):
     steps: Tensor  # [ranks]: the rows in each of a pair's parts, but for its last ones
     lengths: Tensor  # [chunks, ranks]
+    rooms: Tensor  # [chunks, ranks]: the lengths with their padding
     starts: Tensor  # [chunks, ranks], in the buffer
 
 
@@ -30,16 +31,12 @@ def parts_of(counts: Tensor, chunks: int, capacity: int) -> Parts:
     done = torch.arange(chunks, device=counts.device)[:, None] * steps
     lengths = (totals - done).clamp(min=0).minimum(steps)
     rooms = torch.full_like(lengths, capacity) if capacity else lengths
-    return Parts(steps, lengths, _starts(rooms))
+    return Parts(steps, lengths, rooms, _starts(rooms))
 
 
 def _starts(lengths: Tensor) -> Tensor:
     """Of runs that lie end to end."""
     return lengths.flatten().cumsum(0).view_as(lengths) - lengths
-
-
-def _inverse(order: Tensor) -> Tensor:
-    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
 
 
 # The primitives
@@ -57,7 +54,8 @@ def place_choices(choices: Tensor, counts: Tensor, chunks: int, capacity: int) -
     """[tokens, k] -> each choice's row in the sender's buffer, or -1."""
     kept = choices >= 0
     order = choices.where(kept, counts.numel()).flatten().argsort(stable=True)
-    position = _inverse(order).view(choices.shape)
+    position = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+    position = position.view(choices.shape)
     if chunks == 1 and not capacity:
         return position.where(kept, -1)
 
@@ -76,25 +74,27 @@ def sort_arrivals(counts: Tensor, chunks: int, capacity: int, rows: int) -> tupl
     Returns where each sorted row arrived, and where each arrived row is sorted to. Both are [rows], count
     from their chunk's start, and are -1 for padding. Then comes each chunk's [chunks, experts] counts.
     """
-    ranks, experts = counts.shape
     parts = parts_of(counts, chunks, capacity)
-    row = torch.arange(rows, device=counts.device)
-    part = torch.searchsorted(parts.starts.flatten(), row, right=True) - 1
-    chunk = part // ranks
-    rank = part % ranks
-    in_part = row - parts.starts[chunk, rank]
-    is_real = in_part < parts.lengths[chunk, rank]
+    done = torch.arange(chunks, device=counts.device)[:, None, None] * parts.steps[:, None]
+    ends = (counts.cumsum(1) - done).clamp(min=0).minimum(parts.lengths[..., None])
 
-    position = _starts(counts)[rank, 0] + chunk * parts.steps[rank] + in_part
-    expert = torch.searchsorted(counts.flatten().cumsum(0), position, right=True) - rank * experts
-    key = chunk * (experts + 1) + expert.where(is_real, experts)
-    order = key.argsort(stable=True)
+    # Rows move in runs, [chunks, ranks, experts + 1]: in each part, one for each expert and then the padding.
+    edges = torch.cat([torch.zeros_like(ends[..., :1]), ends, parts.rooms[..., None]], -1)
+    lengths = edges.diff()
+    arrived_at = _starts(lengths)
+    sorted_at = _starts(lengths.mT.contiguous()).mT
+    chunk_starts = parts.starts[:, :1, None]
+    is_real = torch.arange(lengths.shape[-1], device=counts.device).expand_as(lengths) < counts.shape[1]
 
-    chunk_start = parts.starts[chunk, 0]
-    sources = (order - chunk_start).where(is_real[order], -1)
-    places = (_inverse(order) - chunk_start).where(is_real, -1)
-    by_key = counts.new_zeros(chunks * (experts + 1)).scatter_add_(0, key, torch.ones_like(key))
-    return sources, places, by_key.view(chunks, -1)[:, :experts].clone(memory_format=torch.contiguous_format)
+    def moved(lengths: Tensor, shifts: Tensor, is_real: Tensor) -> Tensor:
+        """Each row's number plus its run's shift."""
+        shifts = shifts.where(is_real, -rows).flatten()
+        by_row = shifts.repeat_interleave(lengths.flatten(), output_size=rows)
+        return (torch.arange(rows, device=counts.device) + by_row).clamp_(min=-1)
+
+    sources = moved(lengths.mT, (arrived_at - sorted_at - chunk_starts).mT, is_real.mT)
+    places = moved(lengths, sorted_at - arrived_at - chunk_starts, is_real)
+    return sources, places, lengths[..., :-1].sum(1)
 
 
 # Sample calls, on which a backend's kernels are checked

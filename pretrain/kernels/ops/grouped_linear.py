@@ -53,7 +53,8 @@ def grouped_matmul(
 ) -> Tensor:
     """Each expert's rows @ weight[e].T + bias[e], or, with `backward`, their gradients @ weight[e]."""
     out = _grouped_output(x, weight, counts, backward)
-    out[int(counts.sum()) :] = 0  # stale memory may hold denormals, on which a CPU's activation is slow
+    if (filled := sum(counts.tolist())) < len(x):
+        out[filled:] = 0  # stale memory may hold denormals, on which a CPU's activation is slow
     for index, (matrix, rows, columns) in enumerate(groups(weight, counts)):
         if backward:
             matmul_into_(out[rows], x[rows, columns], matrix, columns.start > 0)

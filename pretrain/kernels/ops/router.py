@@ -56,7 +56,8 @@ def plain_route(logits: Tensor, bias: Tensor | None, mask: Tensor, options: Rout
 
     chosen = mask.expand_as(experts).flatten(1).to(logits.dtype)
     tallies = logits.new_zeros(totals.shape).scatter_add_(1, experts.flatten(1), chosen)
-    tallies[:, -1] = torch.special.entr(probabilities.detach()).sum((1, 2))
+    shares = probabilities.detach()
+    tallies[:, -1] = -(shares * shares.clamp(min=TINY).log_()).sum((1, 2))
     return experts, gates, totals, tallies
 
 
@@ -171,7 +172,8 @@ def route(logits: Tensor, bias: Tensor | None, mask: Tensor, options: RouterOpti
 
 @samples("route_forward", "route_backward")
 def _router_samples(make: Samples) -> Iterator[Call]:
-    logits = make.sums(2, make.rows, 12)
+    """Tokens repeat, since among thousands some near tie would fall otherwise in float64."""
+    logits = make.sums(2, 23, 12)[:, torch.arange(make.rows, device=make.device) % 23]
     bias = 0.1 * make.sums(12)
     mask = make.integers(0, 8, 2, make.rows) > 0
     for options in (

@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from pretrain.kernels.backends.triton import TRITON
-from pretrain.kernels.backends.triton.grouped import counts_block
 from pretrain.kernels.backends.triton.tiles import GRID_HEIGHT, block_for, packed
 
 _BLOCK = tl.constexpr(2048)
@@ -84,7 +83,8 @@ def _place(
 def _table_shape(counts: Tensor) -> tuple[int, int]:
     """Small tables share their binaries with the start-up check."""
     ranks, experts = counts.shape
-    return max(block_for(ranks, 2**20), 8), counts_block(experts)
+    height = max(block_for(ranks, 2**20), 8)
+    return height, max(block_for(experts, 2**20), 512 // height)
 
 
 @TRITON.kernel
