@@ -18,7 +18,7 @@ from pretrain.console import log
 from pretrain.data.length import tokens_through, total_steps
 from pretrain.errors import UserError
 from pretrain.planner.auto import fixed_keys, free_keys, with_kept_keys
-from pretrain.planner.describe import describe, duration, in_bytes, why_none
+from pretrain.planner.describe import describe_all, duration, in_bytes, why_none
 from pretrain.planner.hardware import this_machine, with_precision
 from pretrain.planner.search import USABLE_MEMORY, Search
 
@@ -99,7 +99,7 @@ def run(arguments: argparse.Namespace) -> None:
         "steps": total_steps(config),
         "tokens": tokens_through(config, total_steps(config)),
         "estimated": True,
-        "layouts": [describe(layout, device) for layout in layouts],
+        "layouts": describe_all(layouts, device),
     }
     print(json.dumps(report)) if arguments.json else _show(report)
 

@@ -9,11 +9,22 @@ from pretrain.planner.search import Candidate, Search
 
 
 def describe(layout: Candidate, device: Device) -> dict[str, Any]:
-    estimate = layout.estimate
-    config = layout.estimate.config
-    tokens_per_s = estimate.global_rows * max(config.data.seq_lens) / layout.step_seconds
+    return describe_all([layout], device)[0]
+
+
+def describe_all(layouts: list[Candidate], device: Device) -> list[dict[str, Any]]:
+    """Layouts of one run."""
+    config = layouts[0].estimate.config
     flops = flops_per_token(config)(max(config.data.seq_lens))
     peak = device.bf16_flops / (1 - (fp8_share(config) / 2 if device.name != "cpu" else 0))
+    run_tokens = tokens_through(config, total_steps(config))
+    return [_described(layout, run_tokens, peak / flops) for layout in layouts]
+
+
+def _described(layout: Candidate, run_tokens: int, peak_tokens_per_s: float) -> dict[str, Any]:
+    """`peak_tokens_per_s` is what one device would train at its data sheet's FLOP/s."""
+    estimate = layout.estimate
+    tokens_per_s = estimate.global_rows * max(estimate.config.data.seq_lens) / layout.step_seconds
     return {
         "overrides": layout.overrides,
         **vars(estimate.mesh),
@@ -22,10 +33,10 @@ def describe(layout: Candidate, device: Device) -> dict[str, Any]:
         "offloaded_bytes": max(map(estimate.offloaded, range(estimate.mesh.pp))),
         "traffic_bytes": layout.traffic,
         "step_seconds": layout.step_seconds,
-        "run_seconds": tokens_through(config, total_steps(config)) / tokens_per_s,
+        "run_seconds": run_tokens / tokens_per_s,
         "seconds": layout.seconds,
         "tokens_per_s": tokens_per_s,
-        "mfu": tokens_per_s * flops / (peak * estimate.mesh.size),
+        "mfu": tokens_per_s / (peak_tokens_per_s * estimate.mesh.size),
     }
 
 

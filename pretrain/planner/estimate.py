@@ -36,6 +36,11 @@ WIDTHS = {"fp8": 2, "bf16": 2, "fp32": 4, "fp64": 8}
 
 
 @functools.lru_cache(maxsize=4096)
+def _saved_by(layer: LayerSpec, sizes: RankSizes) -> float:
+    return layer.saved_per_token(sizes)
+
+
+@functools.lru_cache(maxsize=4096)
 def _saved(kind: UnitKind, sizes: RankSizes, recompute: str) -> float:
     """Bytes for each token that a unit keeps for backward, its input included."""
     spec = kind.spec
@@ -46,7 +51,7 @@ def _saved(kind: UnitKind, sizes: RankSizes, recompute: str) -> float:
     if recompute == "full":
         return around + stream
     layers = spec.layers if recompute == "none" else (spec.attention,)
-    saved = sum(layer.saved_per_token(sizes) + _saved_in_fp8(kind, sizes, layer) for layer in layers)
+    saved = sum(_saved_by(layer, sizes) + _saved_in_fp8(kind, sizes, layer) for layer in layers)
     return around + spec.saved_per_token(sizes) + saved + (0 if recompute == "none" else stream)
 
 
@@ -353,7 +358,7 @@ class Estimate:
             return 0
         needed = kind.spec.attention.work_space(self.config, self.device, self.sizes, self.positions)
         needed += 2 * self.config.model.dim * self.itemsize  # the gradients of its input and output
-        return needed - kind.spec.feed_forward.saved_per_token(self.sizes)
+        return needed - _saved_by(kind.spec.feed_forward, self.sizes)
 
     def sent(self, pp_rank: int = 0, busiest: bool = False) -> dict[str, int]:
         """Bytes in one step, by axis. Muon's differ from rank to rank: the mean, or else the most."""

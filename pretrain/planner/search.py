@@ -189,12 +189,7 @@ class Search:
 
     def _best(self, variants: list[Config]) -> list[Candidate]:
         """The fastest that fits, and then those that come close to it."""
-        fitting = (
-            self._least_recompute(variant, rows)
-            for variant in filter(self._may_fit, variants)
-            for rows in self._micro_batches(variant)
-        )
-        best = _about_as_fast(filter(None, fitting))
+        best = _about_as_fast(layout for variant in variants for layout in self._fitting(variant))
         if best:
             best = _about_as_fast([*best, *self._other_schedules(best[0])])
         return _about_as_fast(map(self._best_chunks, best))
@@ -226,7 +221,7 @@ class Search:
             variant = with_parallel(config, **changes)
             allowed = config.parallel.pp > 1 and self._keeps(variant, *CHOICES)
             if allowed and not layout_problem(variant, self.world_size):
-                yield from filter(None, [self._least_recompute(variant, config.train.micro_batch_size)])
+                yield from self._fitting(variant, [config.train.micro_batch_size])
 
     def _micro_batches(self, variant: Config) -> list[int]:
         estimate = self._estimate(variant)
@@ -234,19 +229,24 @@ class Search:
         sizes = [most >> halvings for halvings in range(most.bit_length())]
         return self._options("train.micro_batch", [*sizes[:MOST_MICRO_BATCH_SIZES], 1])
 
-    def _least_recompute(self, variant: Config, rows: int) -> Candidate | None:
-        for recompute in self._options("train.recompute", ["none", "selective", "full"]):
-            sized = self._sized(variant, rows, recompute)
-            if sized.memory_bytes <= self.limit:
-                return self.timed(sized)
-        return None
+    def _fitting(self, variant: Config, micro_batches: list[int] | None = None) -> Iterator[Candidate]:
+        """For each size of micro-batch, the least recomputation that fits."""
+        recomputes = self._options("train.recompute", ["none", "selective", "full"])
+        micro_batches = sorted(micro_batches or self._micro_batches(variant))
+        if self._is_hopeless(self._sized(variant, micro_batches[0], recomputes[-1])):
+            return
+        for rows in micro_batches:
+            for recompute in list(recomputes):
+                sized = self._sized(variant, rows, recompute)
+                if sized.memory_bytes <= self.limit:
+                    yield self.timed(sized)
+                    break
+                if self._is_hopeless(sized):
+                    recomputes.remove(recompute)
 
-    def _may_fit(self, variant: Config) -> bool:
+    def _is_hopeless(self, sized: Candidate) -> bool:
         """Only the buffers can shrink with larger micro-batches, or with less recomputing."""
-        (rows,) = self._options("train.micro_batch", [1])
-        (recompute,) = self._options("train.recompute", ["full"])
-        leanest = self._sized(variant, rows, recompute)
-        return leanest.memory_bytes - leanest.memory["buffers"] <= self.limit
+        return sized.memory_bytes - sized.memory["buffers"] > self.limit
 
     def _sized(self, variant: Config, rows: int, recompute: str) -> Candidate:
         """With its memory, but no times yet."""
