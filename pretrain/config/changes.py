@@ -11,6 +11,7 @@ from pretrain.config.schema import Config
 from pretrain.plugins.locate import short_name
 
 FREE_KEYS = keys_with(Role.FREE, Config)
+RECORDED_KEYS = keys_with(Role.RECORDED, Config)
 
 Changes = dict[str, tuple[Any, Any]]  # key -> (old, new)
 
@@ -20,8 +21,12 @@ def covers(names: Iterable[str], key: str) -> bool:
     return any(key == name or key.startswith(f"{name}.") for name in names)
 
 
+def leaves_result_alone(key: str) -> bool:
+    return covers(FREE_KEYS, key) and not covers(RECORDED_KEYS, key)
+
+
 def _defining(config: Config) -> dict[str, Any]:
-    values = {key: value for key, value in flatten(config.to_dict()) if not covers(FREE_KEYS, key)}
+    values = {key: value for key, value in flatten(config.to_dict()) if not leaves_result_alone(key)}
     model = config.model
     data = config.data
     # Spelling out a default changes nothing, and neither does a key that another overrides.

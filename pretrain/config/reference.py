@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Literal, get_args, get_origin
 
-from pretrain.config.changes import FREE_KEYS, covers
+from pretrain.config.changes import leaves_result_alone
 from pretrain.config.schema import Config, named_section_in, section_in
 from pretrain.config.section import Section
 
@@ -84,7 +84,7 @@ def _rows(section: type[Section], prefix: str) -> Iterator[str]:
             text = " ".join(field.description.split()).replace("|", "\\|")
             text += f" One of {', '.join(choices)}." if any(choice not in text for choice in choices) else ""
             shown = f"`{default.replace(chr(34), '')}`" if default != '""' else ""
-            yield f"| `{key}`{' ◦' if covers(FREE_KEYS, key) else ''} | {shown} | {text} |"
+            yield f"| `{key}`{' ◦' if leaves_result_alone(key) else ''} | {shown} | {text} |"
         if inner:
             holder: dict[object, str] = {list: "[]", dict: ".NAME"}
             origins = map(get_origin, [field.annotation, *get_args(field.annotation)])

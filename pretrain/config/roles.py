@@ -11,6 +11,7 @@ class Role(enum.Flag):
 
     FREE = enum.auto()  # it leaves the result alone, and may change when a run resumes
     LASTING = enum.auto()  # free, but it describes the run and not one start, so a repeated command keeps it
+    RECORDED = enum.auto()  # in a free group, yet it moves the result: a change is allowed, and recorded
     ONLY_TRAINING_READS = enum.auto()  # `eval`, `generate` and `prune` do not
     GENERATE_READS = enum.auto()  # of the `data` keys
     IN_PRESETS = enum.auto()  # our presets set it, and a run that builds on one may well leave it unused

@@ -118,9 +118,9 @@ class ParallelConfig(Section):
     offload: Literal["none", "optimizer"] = "none"
     """`optimizer` keeps the master weights and the optimizer's state [in host memory](gpu.md#offloading). It
     changes no bit."""
-    reduce_dtype: Literal["fp32", "bf16"] = "fp32"
+    reduce_dtype: Annotated[Literal["fp32", "bf16"], Role.RECORDED] = "fp32"
     """With `bf16`, gradients [travel in bf16](parallelism.md#slow-links), and are summed in fp32. It is for
-    slow links between nodes."""
+    slow links between nodes. A resume may change it, which is recorded."""
     compress_gathers: bool = False
     """Gather bf16 weights in a lossless code of 72% of their size. It is for slow links between nodes."""
     place_experts: Annotated[bool, Role.ONLY_TRAINING_READS] = False

@@ -163,10 +163,12 @@ def _command_rules(command: str, config: Config) -> Iterator[tuple[object, str, 
     yield is_unscored, "to score other data, give data.validation", ["data.train", "data.mix"]
     yield command != "prune", unread, ["train.objective", "data.unique_tokens", "data.transforms", "data.fim"]
     yield command != "prune" and not config.model.moe.experts, unread, ["train.seed"]  # upcycling draws
+    yield command == "prune", unread, ["parallel.offload"]
+    layout = [f"parallel.{key}" for key in type(config.parallel).model_fields if key != "offload"]
     yield (
         command != "eval",
         unread,
-        ["parallel", "eval.tasks", "eval.num_fewshot", "eval.truncate_fewshot", "eval.limit"],
+        [*layout, "eval.tasks", "eval.num_fewshot", "eval.truncate_fewshot", "eval.limit"],
     )
     corpus = [
         f"data.{key}"

@@ -64,7 +64,7 @@ class Trace:
 
     def _observe(self, group: Group, operation: Operation) -> Finish | None:
         """Weights are left out, since not every step gathers them. So is the thread that saves."""
-        if group.purpose == "host" or (group.purpose == "shard" and operation.kind != "reduce_scatter"):
+        if group.purpose == "host" or (group.purpose == "shard" and operation.kind == "all_gather"):
             return None
         self.note(operation.inputs)
         return lambda: self.note(operation.outputs, is_own=False)

@@ -23,7 +23,8 @@ def starting_config(source: str, reader: Reader, tasks: bool = False) -> Config:
             "model.init_layers": None,
             **method_changes(reader.config.model, lambda method: method.after_training()),
             "data.tokenizer": reader.tokenizer,
-            "parallel": {},
+            # Or else a model might not fit the card that trained it.
+            "parallel": {"offload": reader.trained_config.parallel.offload},
             **({} if tasks else {"eval.tasks": []}),  # their files would need trust
             "train.compile": False,
             **({"train.precision": "bf16"} if reader.config.train.precision == "fp8" else {}),

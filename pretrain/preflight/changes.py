@@ -9,7 +9,7 @@ from pretrain.arch.state import state_specs
 from pretrain.arch.traits import MULTIPLIERS, differing_traits
 from pretrain.checkpoint.manifest import Manifest
 from pretrain.config import Config
-from pretrain.config.changes import Changes, changes, covers, describe, validation_changes
+from pretrain.config.changes import RECORDED_KEYS, Changes, changes, covers, describe, validation_changes
 from pretrain.config.schema import all_keys
 from pretrain.config.training import LENGTH_KEYS
 from pretrain.console import log
@@ -82,7 +82,7 @@ def check_changes(old: Config, new: Config, step: int, tokens: int = 0, flops: i
             f"Use train.steps={step} 'run.allow_change=[{','.join([*new.run.allow_change, 'train.steps'])}]' "
             "or more steps, or choose another run.dir."
         )
-    allowed = list(new.run.allow_change)
+    allowed = [*new.run.allow_change, *RECORDED_KEYS]
     hint = ""
     is_repaced = any(covers((*_PACE, "model") if new.train.flops else _PACE, key) for key in changed)
     if before == after or covers(allowed, "train") or set(allowed) & set(_LENGTH):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pretrain.config.changes import covers
-from pretrain.report.results import NO_SETTINGS, Result, as_overrides, differing_keys, ranking_metric
+from pretrain.report.results import Result, as_overrides, differing_keys, is_setting, ranking_metric
 
 CONFIDENCE = 0.95
 _SET_THE_SCORE = ("data.validation", "eval.tokens")  # they leave the weights alone, but not the score
@@ -90,7 +90,7 @@ def by_settings(results: Sequence[Result]) -> list[tuple[dict[str, Any], list[Re
     keys = [
         key
         for key in differing_keys(results)
-        if covers(_SET_THE_SCORE, key) or not covers(("train.seed", *NO_SETTINGS), key)
+        if covers(_SET_THE_SCORE, key) or (is_setting(key) and key != "train.seed")
     ]
     runs = defaultdict(list)
     for run in results:

@@ -12,7 +12,7 @@ from typing import Any
 
 from pretrain.arch.model import parameter_count
 from pretrain.config import Config
-from pretrain.config.changes import FREE_KEYS, changes, covers, describe, validation_changes
+from pretrain.config.changes import changes, covers, describe, leaves_result_alone, validation_changes
 from pretrain.config.origins import flatten
 from pretrain.config.private import shareable
 from pretrain.config.training import LENGTH_KEYS
@@ -24,7 +24,11 @@ from pretrain.run.history import changed_files
 
 # No value of these is the best: a seed is luck, and a longer run is better.
 _NOT_TUNED = ("train.seed", *(f"train.{key}" for key in LENGTH_KEYS))
-NO_SETTINGS = (*FREE_KEYS, "plugin_hashes")
+
+
+def is_setting(key: str) -> bool:
+    """Whether runs that differ in this key are different experiments."""
+    return not leaves_result_alone(key) and key != "plugin_hashes"
 
 
 @dataclass(frozen=True)
@@ -131,7 +135,7 @@ def differing_keys(results: Sequence[Result]) -> list[str]:
 
 def families(results: Sequence[Result], *free: str) -> dict[str, list[Result]]:
     """Runs whose settings differ in these keys alone, under a name for the other differences."""
-    keys = [key for key in differing_keys(results) if not covers((*free, *NO_SETTINGS), key)]
+    keys = [key for key in differing_keys(results) if is_setting(key) and not covers(free, key)]
     by_key = defaultdict(list)
     for run in results:
         by_key[as_overrides({key: run.values.get(key) for key in keys})].append(run)
@@ -156,7 +160,7 @@ def edges(results: Sequence[Result]) -> list[str]:
     notes = []
     for key in differing_keys(tried):
         value = best.values.get(key)
-        if covers((*_NOT_TUNED, *NO_SETTINGS), key) or type(value) not in (int, float) or not value:
+        if covers(_NOT_TUNED, key) or not is_setting(key) or type(value) not in (int, float) or not value:
             continue
         family = next(runs for runs in families(tried, key).values() if runs[0] is best)
         others = {run.values[key] for run in family if type(run.values.get(key)) is type(value)} - {value}

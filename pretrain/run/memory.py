@@ -31,5 +31,7 @@ def memory_advice(config: Config, world_size: int) -> str:
         keys.append(f"train.recompute={'selective' if train.recompute == 'none' else 'full'}")
     if world_size > 1 and parallel.shard != "parameters":
         keys.append("parallel.shard=parameters")
+    if parallel.offload == "none":
+        keys.append("on a GPU, parallel.offload=optimizer")
     keys.append("more ranks with a larger parallel.tp, parallel.pp or parallel.cp")
     return f"These leave the result alone: {'; '.join(keys)}. `pretrain plan` lists the layouts that fit."

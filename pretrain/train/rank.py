@@ -21,6 +21,7 @@ from pretrain.errors import BadHost, Failure, MachineFault, UserError, classifie
 from pretrain.optim.peak import peak_rate
 from pretrain.plugins.blame import is_lost_peer
 from pretrain.plugins.loading import plugin_error
+from pretrain.preflight.host_memory import check_host_memory
 from pretrain.preflight.layout import NEXT_LAYOUT, with_layout
 from pretrain.preflight.resolve import Job
 from pretrain.run.advice import resume_advice
@@ -56,6 +57,10 @@ def train_rank(job: Job, signals: Signals) -> None:
             directory.claim = world.host.broadcast_json(directory.claim)
             watchdog.meet()
             job = replace(job, config=with_layout(config, world, directory))
+            if job.config.parallel.offload != "none":
+                world.host.agree(
+                    lambda: check_host_memory(job.config, size, world.local_size, world.device.type)
+                )
             run = later.enter_context(closing(Run(job, world, watchdog)))
             later.callback(run.engine.graphs.close)
             later.callback(_let_save_finish, run)
