@@ -1,5 +1,6 @@
 """With `parallel.reduce_dtype=bf16`, each rank's gradient is rounded once, and the sum is in fp32."""
 
+import json
 from collections import Counter
 from unittest import mock
 
@@ -7,12 +8,15 @@ import torch
 
 from pretrain.comm.group import Group
 from pretrain.comm.rounded import all_gather_in_bf16, reduce_scatter_in_bf16
+from pretrain.engine.bucket import Bucket
 from pretrain.engine.engine import Engine
+from pretrain.engine.trace import Finding
 from pretrain.verify.compare import all_passes, verify
 from tests.engine.test_graphs import replays_exactly
 from tests.support.configs import random_batch, small_config
 from tests.support.layouts import layout
 from tests.support.ranks import run_ranks
+from tests.support.runs import Workplace, call
 
 ROUNDED = layout(reduce_dtype="bf16") | {"model.layers": 2, "train.steps": 2}
 
@@ -63,6 +67,40 @@ def gradient_bytes(world, changes):
     with mock.patch.object(Group, "observer", count):
         engine.forward_backward(random_batch(config, 1, engine.rows(7)))
     return sent, {shard.spec.name: shard.gradient.tolist() for shard in engine.shards}
+
+
+def finding_after_a_fault(world):
+    """Rank 1 spoils its term of a gradient that rank 0 keeps."""
+    config = small_config(**ROUNDED | {"guard.replay": True})
+    engine = Engine(config, world)
+    engine.initialize()
+    batch = random_batch(config, 1, engine.rows(7))
+    engine.forward_backward(batch)
+    clean = engine.trace.digests.clone()
+    start_reduce = Bucket.start_reduce
+
+    def faulty(bucket, last):
+        bucket._gradients[0] += 64 * world.rank
+        start_reduce(bucket, last)
+
+    with mock.patch.object(Bucket, "start_reduce", faulty):
+        engine.forward_backward(batch)
+    return engine.trace.compare(clean)
+
+
+def test_a_wrong_gradient_is_traced_to_its_sender():
+    assert run_ranks(2, finding_after_a_fault) == [Finding.DIFFERS, Finding.ORIGIN]
+
+
+def test_a_resume_records_the_change_and_compare_tells_the_runs_apart(tmp_path):
+    place = Workplace(tmp_path)
+    place.train("plain", "train.steps=2", "schedule.decay=0", "data.holdout=0.2")
+    place.train("rounded", "train.steps=2", "schedule.decay=0", "data.holdout=0.2", "train.stop_at=1")
+    place.resume("rounded", "parallel.reduce_dtype=bf16")
+    (event,) = place.events("rounded", "change")
+    assert "parallel.reduce_dtype: fp32 -> bf16" in event["message"]
+    groups = json.loads(call("compare", tmp_path / "plain", tmp_path / "rounded", "--json").stdout)["groups"]
+    assert {group["differences"]["parallel.reduce_dtype"] for group in groups} == {"fp32", "bf16"}
 
 
 def on_two_ranks(world):

@@ -1,10 +1,12 @@
 """`parallel.offload=optimizer` on the GPU path."""
 
 import gc
+from unittest import mock
 
 import torch
 
 from pretrain.comm.host_link import host_zeros
+from pretrain.engine import bucket
 from pretrain.planner.estimate import Estimate
 from tests.null_gpu.counters import counting
 from tests.null_gpu.job import started
@@ -45,3 +47,16 @@ def test_a_run_with_every_hook_replays_saves_and_resumes(corpus):  # noqa: F811
     second = call("train", "--resume", "runs/a", *others).stderr
     for log in first, second:
         assert "Steps are replayed as CUDA graphs." in log and "eagerly" not in log
+
+
+def test_a_stored_model_stays_offloaded_but_for_pruning(corpus):  # noqa: F811
+    call("train", "+experiment=tiny", *corpus, "train.steps=2", "run.dir=runs/a", OFFLOAD)
+    commands = {
+        "eval": [],
+        "generate": ["--prompt", "a", "--max-new-tokens", 1],
+        "prune": ["--method", "magnitude", "--sparsity", 0.5, "--out", "pruned"],
+    }
+    for command, options in commands.items():
+        with mock.patch.object(bucket, "host_zeros", wraps=host_zeros) as offloaded:
+            assert "no effect" not in call(command, "runs/a", *options).stderr
+        assert offloaded.called == (command != "prune")

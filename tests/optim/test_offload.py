@@ -12,11 +12,13 @@ from pretrain.comm.world import World
 from pretrain.engine.engine import Engine
 from pretrain.optim.offload import Offload
 from pretrain.optim.optimizer import Optimizer
+from pretrain.planner.hardware import this_machine
+from pretrain.preflight import host_memory
 from tests.engine.test_graphs import replays_exactly
 from tests.support.configs import SMALL, random_batch, small_config
 from tests.support.layouts import layout
 from tests.support.ranks import run_ranks
-from tests.support.runs import Workplace
+from tests.support.runs import Workplace, told_once
 
 ALONE = World(0, 1, torch.device("cpu"))
 BASE = {"train.precision": "bf16", "model.layers": 2, "train.global_batch": 2}
@@ -102,3 +104,13 @@ def test_a_run_may_turn_it_on_and_off_when_it_resumes(tmp_path):
     place.resume("mixed", "parallel.offload=optimizer", "train.stop_at=6")
     place.resume("mixed", "parallel.offload=none")
     assert place.state("mixed") == place.state("plain")
+
+
+def test_a_host_must_hold_the_state_and_the_copy_of_a_save(tmp_path, monkeypatch):
+    place = Workplace(tmp_path)
+    keys = "train.precision=bf16", "parallel.offload=optimizer", "train.stop_at=1"
+    place.train("fits", *keys)
+    state = sum(file.stat().st_size for file in place.checkpoint("fits", 1).glob("*.safetensors"))
+    small = this_machine(1)._replace(memory=1.5 * state)
+    monkeypatch.setattr(host_memory, "this_machine", lambda ranks: small)
+    assert "of this host's memory" in told_once(place.train("refused", *keys, status=2))
