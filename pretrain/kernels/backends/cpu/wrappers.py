@@ -501,7 +501,7 @@ def short_conv_forward(
     x: Tensor, taps: Tensor, bias: Tensor | None, reach: Tensor | None, silu: bool
 ) -> Tensor:
     y = _like(x)
-    call("short_conv_forward", y, *map(_rows, (x, taps, bias)), reach, silu)
+    call("short_conv_forward", y, _rows(x), _rows(taps), _rows(bias), reach, silu)
     return y
 
 
@@ -513,7 +513,7 @@ def short_conv_backward(
         return NotImplemented
     grad_x = _like(x)
     partial = taps.new_zeros(min(1 + x.shape[:2].numel() // 64, 128), len(taps) + 1, x.shape[2])
-    call("short_conv_backward", grad_x, partial, *map(_rows, (grad, x, taps, bias)), reach, silu)
+    call("short_conv_backward", grad_x, partial, *map(_rows, (grad, x, taps)), _rows(bias), reach, silu)
     return grad_x, partial.sum(0)
 
 
