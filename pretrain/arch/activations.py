@@ -1,10 +1,10 @@
-"""The feed-forward layers' activations. A plugin's is a function of (gate, up), or of `up` alone."""
+"""The feed-forward layers' activations. A plugin's function or module takes (gate, up), or `up` alone."""
 
 import inspect
 from typing import Any, NamedTuple
 
 from pretrain.config.model import ModelConfig
-from pretrain.errors import UserError
+from pretrain.plugins.blame import mistake_in
 from pretrain.registry import ACTIVATIONS
 
 
@@ -30,11 +30,11 @@ def activation_of(model: ModelConfig) -> Activation:
     activation = ACTIVATIONS.find("model.activation", model.activation)
     if isinstance(activation, Activation):
         return activation
-    needed = [
-        parameter
-        for parameter in inspect.signature(activation).parameters.values()
-        if parameter.default is parameter.empty
-    ]
-    if len(needed) not in (1, 2):
-        raise UserError(f"model.activation={model.activation} must take (gate, up), or one tensor alone.")
-    return Activation(activation, gated=len(needed) == 2, saved=len(needed) + 2)  # as if it kept one more
+    parameters = inspect.signature(getattr(activation, "forward", activation)).parameters.values()
+    needed = sum(parameter.default is parameter.empty for parameter in parameters)
+    if isinstance(activation, type) and hasattr(activation, "forward"):
+        needed -= 1  # self
+    if needed not in (1, 2):
+        cause = f"model.activation={model.activation} must take (gate, up), or one tensor alone."
+        raise mistake_in(activation, "forward", cause)
+    return Activation(activation, gated=needed == 2, saved=needed + 2)  # as if it kept one more

@@ -21,6 +21,14 @@ class FeedForwardSpec(LayerSpec):
     module = "pretrain.model.mlp:FeedForward"
 
     @property
+    def plugin_code(self) -> Any:
+        """Within the built-in layer, an activation that is a class may make parameters too."""
+        if self.module != FeedForwardSpec.module:
+            return super().plugin_code
+        function = activation_of(self.model).function
+        return function if isinstance(function, type) else None
+
+    @property
     def width(self) -> float:
         """The hidden elements that one token makes."""
         return self.model.ffn_dim

@@ -40,9 +40,14 @@ def load(path: Path, pieces: Sequence[Piece], world: World) -> Manifest:
     return reader.manifest
 
 
+def frozen_in(manifest: Manifest) -> list[str]:
+    """The tensors that were frozen when it was saved, and so have no optimizer state there."""
+    return [name for name, spec in model_specs(manifest.config.model).items() if spec.frozen]
+
+
 def _frozen_slots(manifest: Manifest, pieces: Sequence[Piece]) -> set[str]:
     """The optimizer state of weights that were frozen when it was saved. That starts from zero."""
-    frozen = {f"optimizer.{name}" for name, spec in model_specs(manifest.config.model).items() if spec.frozen}
+    frozen = {f"optimizer.{name}" for name in frozen_in(manifest)}
     return {piece.name for piece in pieces if piece.name.rpartition(".")[0] in frozen}
 
 

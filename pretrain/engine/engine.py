@@ -35,9 +35,9 @@ from pretrain.engine.teacher import Teacher
 from pretrain.engine.trace import ROUNDING, Trace
 from pretrain.model.cache import KeyValueCache
 from pretrain.model.ends import Head
-from pretrain.model.losses import check_plugin_loss
 from pretrain.model.parts import Parts
 from pretrain.model.plugin_check import check_plugin_layers
+from pretrain.model.plugin_loss import check_plugin_loss
 from pretrain.model.randomness import initial_values
 from pretrain.model.units import build_unit
 from pretrain.model.whole import plain_inputs
@@ -76,7 +76,7 @@ class Engine:
             config.train.kernels, world.device, self.dtype, config.train.deterministic, odd
         )
 
-        check_plugin_loss(config)
+        check_plugin_loss(config, world.device, self.state_dtype)
         with self.kernels.in_use():
             self.plugin_traits = check_plugin_layers(config, world.device, self.dtype)
 

@@ -16,7 +16,7 @@ from pretrain.arch.model import statistics_of
 from pretrain.comm.group import Group
 from pretrain.config import Config
 from pretrain.engine.micro_batches import MicroBatch
-from pretrain.errors import UserError
+from pretrain.plugins.blame import PluginError
 
 TEACHER_SENT = "teacher_sent"  # `MOST_SENT` over all of a teacher's layers, which it reports as unit 0
 
@@ -93,8 +93,9 @@ class StepMetrics:
         if "losses" not in statistics:
             for name, values in statistics.items():
                 if (name, unit - 1) not in self._statistics:
-                    raise UserError(
-                        f"Layer {unit - 1} measures {name}, which its `statistics` does not declare."
+                    raise PluginError(
+                        f"Layer {unit - 1} measures {name}, which its `statistics` does not declare. A plain "
+                        "module must call add_loss and add_statistic in every forward, whatever its input."
                     )
                 total = self.total(name, unit - 1)
                 reduce = self._statistics[name, unit - 1].reduce

@@ -19,7 +19,7 @@ from pretrain.optim.offload import Offload
 from pretrain.optim.owners import Owners
 from pretrain.optim.peak import momentum_at
 from pretrain.optim.rms import RmsMeter
-from pretrain.optim.rules.base import Rates, ShardState, build_rule
+from pretrain.optim.rules.base import Rates, ShardState, StepRates, build_rule
 from pretrain.optim.rules.plugin_check import check_plugin_rule
 from pretrain.registry import RULES, resolve
 
@@ -61,11 +61,18 @@ class Optimizer:
 
     @torch.no_grad()
     def step(
-        self, lr: float, grad_norm: float, count: int, measure: bool = False, momentum: float | None = None
+        self,
+        lr: float,
+        grad_norm: float,
+        count: int,
+        measure: bool = False,
+        momentum: float | None = None,
+        missed: dict[str, int] | None = None,
     ) -> dict[str, float]:
         """Update number `count`, from 1. It uses up the gradients. `measure` returns each tensor's RMS.
 
-        The default `momentum` is that of a run that has always had this config.
+        The default `momentum` is that of a run that has always had this config. `missed` has, by tensor, the
+        updates from before it thawed.
         """
         engine = self._engine
         optim = self._engine.config.optim
@@ -74,31 +81,38 @@ class Optimizer:
             momentum = momentum_at(engine.config, count, lr, count, self._total_steps)
         meter = RmsMeter(engine, measure)
         with engine.kernels.in_use(), engine.graphs.paused(measure):
-            engine.graphs.run(self._capturable(meter), self._rates(clip, lr, count, momentum))
+            engine.graphs.run(self._capturable(meter), self._rates(clip, lr, count, momentum, missed or {}))
         engine.shards_changed()
         return meter.read()
 
     def _capturable(self, meter: RmsMeter) -> Capturable:
         return Capturable("The update", self, functools.partial(self._step, meter))
 
-    def _rates(self, clip: float, lr: float, count: int, momentum: float) -> Rates:
+    def _rates(
+        self, clip: float, lr: float, count: int, momentum: float, missed: dict[str, int]
+    ) -> StepRates:
+        device = self._engine.world.device
         betas = self._engine.config.optim.betas
-        return Rates(rates(self._engine.world.device, clip, lr, count, betas, momentum))
+        by_missed = {
+            updates: Rates(rates(device, clip, lr, count - updates, betas, momentum))
+            for updates in sorted({0, *missed.values()})
+        }
+        return StepRates(by_missed, missed)
 
-    def _step(self, meter: RmsMeter, rates: Rates) -> None:
+    def _step(self, meter: RmsMeter, rates: StepRates) -> None:
         with self._engine.timer.phase("optimizer"):
             meter.before_step()
             for hooks in self._hooks:
                 hooks.edit_gradients(rates.clip)
             for state in self._offload.states(self._states, slots_of=self._slots_in_prepare):
-                self._rules[state.rule].prepare(state, rates)
+                self._rules[state.rule].prepare(state, rates.of(state.shard.spec.name))
             if self._owners:
                 self._owners.run(rates)
             for hooks in self._hooks:
                 hooks.edit_updates()
             for state in self._offload.states(self._states, master=True, slots_of=self._slots_in_step):
                 with meter.updating(state.shard):
-                    self._rules[state.rule].step(state, rates)
+                    self._rules[state.rule].step(state, rates.of(state.shard.spec.name))
             for hooks in self._hooks:
                 hooks.edit_weights()
 
@@ -150,7 +164,7 @@ class Optimizer:
             }
             engine.graphs.dry_run(
                 self._capturable(RmsMeter(engine, enabled=False)),
-                self._rates(clip=0.5, lr=0.01, count=1, momentum=0.9),
+                self._rates(clip=0.5, lr=0.01, count=1, momentum=0.9, missed={}),
                 ReplayCheck(prepare, digest),
             )
 

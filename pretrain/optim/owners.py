@@ -15,7 +15,7 @@ from pretrain.comm.transfer import Holdings, Transfer
 from pretrain.engine.engine import Engine
 from pretrain.engine.pieces import Piece
 from pretrain.optim.offload import Offload
-from pretrain.optim.rules.base import Rates, UpdateRule
+from pretrain.optim.rules.base import StepRates, UpdateRule
 from pretrain.sharding.owners import ROUND_ELEMENTS, Matrix, Ownership, slot_boxes
 
 
@@ -61,7 +61,7 @@ class Owners:
             self.pieces.append(Piece(state_name(matrix.name, slot), box, data, True))
             self._slots[matrix][slot] = data[0] if len(matrix.box.shape) == 3 else data
 
-    def run(self, rates: Rates) -> None:
+    def run(self, rates: StepRates) -> None:
         """While one round is transformed, the next arrives and the one before leaves."""
         arriving = self._gather(0)
         leaving = Pending()
@@ -91,7 +91,7 @@ class Owners:
 
         return Pending(finish)
 
-    def _transform(self, matrices: dict[Matrix, Tensor], rates: Rates) -> None:
+    def _transform(self, matrices: dict[Matrix, Tensor], rates: StepRates) -> None:
         """All in one call. Those that have slots go by bucket, as offloaded state must, offloaded or not."""
         batches = [list(matrices)]
         if self.pieces:
@@ -102,7 +102,10 @@ class Owners:
             on_device = iter(copies)
             slots = [{slot: next(on_device) for slot in self._slots[matrix]} for matrix in batch]
             flat = [matrices[matrix].view(matrix.box.shape[-2:]) for matrix in batch]
-            self._rule.transform(flat, slots, rates)
+            for missed, its_rates in rates.by_missed.items():  # one, unless tensors have thawed
+                alike = [i for i, matrix in enumerate(batch) if rates.missed.get(matrix.name, 0) == missed]
+                if alike:
+                    self._rule.transform([flat[i] for i in alike], [slots[i] for i in alike], its_rates)
 
     def _gather(self, index: int) -> tuple[Holdings, Pending]:
         gathered = Holdings()

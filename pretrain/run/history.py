@@ -29,6 +29,7 @@ class Progress:
     losses: list[float] = field(default_factory=list)  # the latest, by which spikes are judged
     flops: int = 0
     expert_loads: dict[str, list[float]] = field(default_factory=dict)  # by layer, a moving average
+    missed_updates: dict[str, int] = field(default_factory=dict)  # by tensor: those from before it thawed
 
     @staticmethod
     def of(manifest: Manifest) -> "Progress":
@@ -52,7 +53,7 @@ class Progress:
         if "data" in parts:
             afresh |= {"cursors": {}}
         if "optimizer" in parts:
-            afresh |= {"updates": 0}
+            afresh |= {"updates": 0, "missed_updates": {}}
         return replace(self, **afresh)
 
 

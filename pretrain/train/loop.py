@@ -30,7 +30,8 @@ def train(run: Run, guard: Guard, metrics: Metrics, callbacks: Callbacks) -> Non
             decision = guard.agree(step, result)
             rms = {}
             if decision.update:
-                rms = optimizer.step(lr, result.grad_norm, count, metrics.wants_rms(step), momentum)
+                missed = run.progress.missed_updates
+                rms = optimizer.step(lr, result.grad_norm, count, metrics.wants_rms(step), momentum, missed)
         if decision.roll_back:
             run.roll_back(step, decision.roll_back, rows=guard.worst_rows)
         else:

@@ -11,8 +11,8 @@ import torch
 
 from pretrain.checkpoint import retention
 from pretrain.checkpoint.catalog import candidates, checkpoint_dir, first_valid, is_ours, list_checkpoints
-from pretrain.checkpoint.load import agreed_paths, from_leader, load, load_newest
-from pretrain.checkpoint.manifest import read_manifest
+from pretrain.checkpoint.load import agreed_paths, from_leader, frozen_in, load, load_newest
+from pretrain.checkpoint.manifest import Manifest, read_manifest
 from pretrain.checkpoint.save import Saver
 from pretrain.comm.world import World
 from pretrain.config.private import shareable
@@ -271,6 +271,7 @@ class Run:
         if not manifest:
             raise Failure(f"The checkpoints of {start.source} were removed while the job was starting.")
         continuation = Continuation.of_resume(manifest, recorded)
+        self._note_thawed(continuation.progress, manifest)
         return continuation.progress, continuation.history
 
     def _initialize(self, start: Start, recorded: History | None) -> tuple[Progress, History]:
@@ -316,6 +317,7 @@ class Run:
         log.info("Branching from %s.", source)
         continuation = Continuation.of_branch(manifest, reset)
         progress = continuation.progress
+        self._note_thawed(progress, manifest)
         history = History([], source=str(source), source_checksum=manifest.checksum)
         if progress.step:
             history.segments = continuation.history.segments
@@ -323,6 +325,12 @@ class Run:
         place = continuation.place(self.config, self.corpus)
         history.add(self._segment(progress.step + 1, "branch", place))
         return progress, recorded or history
+
+    def _note_thawed(self, progress: Progress, manifest: Manifest) -> None:
+        """Their optimizer state starts here, so AdamW's bias correction must count from here too."""
+        thawed = [name for name in frozen_in(manifest) if not self.engine.plan.specs[name].frozen]
+        if progress.updates:
+            progress.missed_updates = progress.missed_updates | dict.fromkeys(thawed, progress.updates)
 
     def _zero_optimizer(self) -> None:
         for piece in self.optimizer.pieces():

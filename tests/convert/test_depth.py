@@ -168,6 +168,10 @@ def test_a_plugins_layer_is_refused(place):
     refusal = told_once(place.train("b", *gated, "model.init_from=a", "model.layers=2", status=2))
     assert "model.attention=gated. Use model.layers=1." in refusal
 
+    mixed = (gated[0], "model.attention=[gated,gqa]")
+    place.train("c", *mixed, "model.layers=2", "train.steps=1")
+    place.train("d", gated[0], "model.init_from=c", "model.layers=3", "model.init_layers=[0,1,1]")
+
 
 def test_a_grown_run_resumes_and_is_then_a_model_like_any_other(place):
     place.train("a", "model.layers=2", "train.steps=2")

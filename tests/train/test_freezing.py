@@ -4,17 +4,32 @@ import pytest
 
 from tests.support import plain
 from tests.support.configs import small_config
+from tests.support.plugins import place, write_plugin
 from tests.support.runs import Workplace, call, told_once
 
 FREEZE = "model.freeze=[embedding*,layers.0.attention.*]"
+COUNTING = """
+    import pretrain
+
+    class Counting(pretrain.UpdateRule):
+        def transform(self, matrices, slots, rates):
+            for matrix in matrices:
+                matrix.mul_(rates.count)
+
+    @pretrain.register_rule("counting")
+    class CountingSpec(pretrain.RuleSpec):
+        module = Counting
+        whole_matrices = True
+"""
+
+__all__ = ["place"]
 
 
 def changed(before, after):
     return {name for name in before if name.startswith("model.") and before[name] != after[name]}
 
 
-def test_a_frozen_run_resumes_exports_and_thaws(tmp_path):
-    place = Workplace(tmp_path)
+def test_a_frozen_run_resumes_exports_and_thaws(place, tmp_path):
     place.train("whole", FREEZE, "checkpoint.every=4")
     place.train("cut", FREEZE, "train.stop_at=4")
     middle = place.state("cut")
@@ -35,6 +50,24 @@ def test_a_frozen_run_resumes_exports_and_thaws(tmp_path):
     assert "run.allow_change" in told_once(place.resume("thawed", "model.freeze=[head]", status=2))
     place.resume("thawed", "model.freeze=[head]", "run.allow_change=[model.freeze]")
     assert place.state("thawed") == place.state("branch")
+
+
+@pytest.mark.parametrize("rule", ["adamw", "counting"])
+def test_a_tensor_that_thaws_counts_its_updates_from_one(place, rule):
+    """Its first step is then that of a new optimizer. At the run's count, AdamW's would differ by half."""
+    write_plugin(place.folder / "counting.py", COUNTING)
+    keys = ("plugins=counting.py", f"optim.name={rule}", "optim.betas=[0.9,0.999]")
+    place.train("a", *keys, FREEZE, "train.stop_at=4")
+    thawing = (*keys, f"checkpoint.load={place.checkpoint('a', 4)}", "model.freeze=[]")
+    place.train("parts", *thawing, "train.stop_at=5")
+    place.train("new", *thawing, "train.stop_at=5", "checkpoint.reset=[optimizer]")
+    differing = changed(place.state("new"), place.state("parts"))
+    assert "model.layers.0.mlp.up" in differing
+    assert not {"model.embedding", "model.layers.0.attention.key"} & differing
+
+    place.resume("parts", "--trust-plugins")
+    place.train("whole", *thawing)
+    assert place.state("parts") == place.state("whole")
 
 
 @pytest.mark.parametrize(

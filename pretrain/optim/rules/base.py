@@ -32,12 +32,26 @@ class Rates(NamedTuple):
 
     @property
     def count(self) -> Tensor:  # type: ignore[override]
-        """This update's number, from 1."""
+        """This update's number, from 1. A tensor that has thawed counts from then."""
         return self.packed[4]
 
     @property
     def momentum(self) -> Tensor:
         return self.packed[5]
+
+
+class StepRates(NamedTuple):
+    """One update's `Rates`. Tensors that were frozen at first have missed updates, and count fewer."""
+
+    by_missed: dict[int, Rates]
+    missed: dict[str, int]  # by tensor, unless it is 0
+
+    def of(self, name: str) -> Rates:
+        return self.by_missed[self.missed.get(name, 0)]
+
+    @property
+    def clip(self) -> Tensor:
+        return self.by_missed[0].clip
 
 
 class ShardState(NamedTuple):
