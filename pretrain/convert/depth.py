@@ -17,7 +17,7 @@ from pretrain.checkpoint.reader import Reader, StoredBlock, Target
 from pretrain.config import Config
 from pretrain.config.model import ModelConfig
 from pretrain.errors import UserError
-from pretrain.registry import choices_of
+from pretrain.registry import CHOICES
 from pretrain.sharding.boxes import Box
 
 Changes = dict[str, Any]  # by key of `model`
@@ -162,11 +162,12 @@ def check_new_layers(source: ModelConfig, config: Config) -> None:
     if len(_kept(origins)) == len(origins):
         return
     refusal = f"{_as_typed(model)} adds layers to {model.init_from}, which must start silent"
-    for key, registry, name in choices_of(config):
-        if key.startswith("model.") and key != "model.activation" and registry.plugin_of(name):
-            raise UserError(
-                f"{refusal}, and no weight is known to silence {key}={name}. {_keep_depth(source, model)}"
-            )
+    for layer in sorted(set(range(model.layers)) - set(_kept(origins))):
+        for key, name in _choices_in(model, layer).items():
+            if CHOICES[key].plugin_of(name):
+                raise UserError(
+                    f"{refusal}, and no weight is known to silence {key}={name}. {_keep_depth(source, model)}"
+                )
     specs = model_specs(model)
     silent = [specs[name] for name in _silent_values(model, origins)]
     if any(len(spec.units) > 1 for spec in silent):
@@ -177,6 +178,13 @@ def check_new_layers(source: ModelConfig, config: Config) -> None:
     holder = next(filter(None, (method.holds_zero_matrices() for method in methods_in(config))), None)
     if holder and any(spec.kind == "matrix" for spec in silent):
         raise UserError(f"{refusal}, and {holder} would keep them so. Use {holder}=false.")
+
+
+def _choices_in(model: ModelConfig, layer: int) -> dict[str, str]:
+    choices = {"model.block": model.block, "model.attention": model.attention_of(layer)}
+    if model.is_sparse(layer):
+        return choices | {"model.sparse_feed_forward": model.sparse_feed_forward}
+    return choices | {"model.feed_forward": model.feed_forward_of(layer)}
 
 
 def refuse_other_depth(source: ModelConfig, model: ModelConfig, may_choose: bool) -> NoReturn:

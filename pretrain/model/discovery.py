@@ -28,7 +28,7 @@ WIDTHS = ("dim", "heads", "kv_heads", "ffn_dim")  # the keys that muP scales tog
 class Recipe:
     """Layers with equal recipes are built alike, so one build serves them all."""
 
-    kinds: tuple[type, ...]
+    kinds: tuple[object, ...]  # the descriptions, and the plugins' classes
     model: str
     layer: int | None
     spec: LayerSpec = field(compare=False)
@@ -36,7 +36,7 @@ class Recipe:
     @staticmethod
     def of(spec: LayerSpec) -> "Recipe":
         layers = spec.layers if isinstance(spec, BlockSpec) else ()
-        kinds = tuple(type(part) for part in (spec, *layers))
+        kinds = tuple((type(part), part.plugin_code) for part in (spec, *layers))
         return Recipe(kinds, spec.model.model_dump_json(), spec.layer if spec.knows_its_layer else None, spec)
 
 
@@ -108,7 +108,7 @@ def _shapes_if_wider(spec: LayerSpec) -> dict[str, Shape]:
         return {}
     doubled = {key: 2 * getattr(model, key) for key in WIDTHS if getattr(model, key)}
     wider = type(spec)(model.model_copy(update=doubled), spec.layer)
-    return {name: tuple(own.tensor.shape) for name, own in _built(wider, seed=1).items()}
+    return {name: own.stored_shape for name, own in _built(wider, seed=1).items()}
 
 
 def _check_parameter(spec: LayerSpec, name: str, own: Own, twin: torch.Tensor) -> None:
@@ -126,7 +126,7 @@ def _check_parameter(spec: LayerSpec, name: str, own: Own, twin: torch.Tensor) -
 
 
 def _describe(recipe: Recipe, name: str, own: Own, shape_if_wider: Shape | None) -> TensorSpec:
-    shape = tuple(own.tensor.shape) or (1,)
+    shape = own.stored_shape
     kind = _kind(own)
     # No rank splits either axis. `out` grows with the width, and `entry` does not.
     axes = [

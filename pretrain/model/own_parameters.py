@@ -1,5 +1,6 @@
 """A plugin's module makes parameters as any `nn.Module` does. The run's tensors then take their places."""
 
+import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 # What is not saved must not follow `train.seed`, or a model's weights would need the seed that trained them.
 CONSTANTS_SEED = 0
+MOST_AXES = 4  # that a checkpoint holds
 
 
 class Slot(NamedTuple):
@@ -35,10 +37,18 @@ class Own(NamedTuple):
     def is_parameter(self) -> bool:
         return self.slots[0].store == "_parameters"
 
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """A scalar gets one axis, and the last axes of a tensor with too many are merged."""
+        shape = tuple(self.tensor.shape)
+        if len(shape) > MOST_AXES:
+            return (*shape[: MOST_AXES - 1], math.prod(shape[MOST_AXES - 1 :]))
+        return shape or (1,)
+
 
 def construct(parts: "Parts", seed: int) -> nn.Module:
     """The module as its own code makes it."""
-    with _seeded(seed):
+    with seeded(seed):
         return resolve(parts.spec.module)(parts)
 
 
@@ -48,10 +58,10 @@ def build(parts: "Parts") -> nn.Module:
     for name, own in own_tensors(module, parts).items():
         weight = parts.get(name)
         if weight is not None and parts.specs[parts.prefix + name].module is not None:
-            if weight.shape != (own.tensor.shape or (1,)):
+            if weight.shape != own.stored_shape:
                 raise _follows_the_run(parts, name)
             for slot in own.slots:
-                _put(weight, slot, is_scalar=own.tensor.dim() == 0)
+                _put(weight, slot, own.tensor.shape)
         elif own.is_parameter and own.tensor.requires_grad:
             raise _follows_the_run(parts, name)
     for layer in module.modules():
@@ -88,14 +98,14 @@ def move_constants(module: nn.Module, device: torch.device, dtype: torch.dtype) 
                     store[key] = value.to(device, dtype if widens else value.dtype)  # type: ignore[assignment]
 
 
-def _put(weight: nn.Parameter, slot: Slot, is_scalar: bool) -> None:
+def _put(weight: nn.Parameter, slot: Slot, shape: torch.Size) -> None:
     holder, store, key = slot
     if store == "_parameters":
         setattr(holder, key, weight)  # an RNN updates its list of weights here
     else:
         holder._buffers[key] = weight
-    if is_scalar:  # stored with one axis, and viewed with none each time that it is read
-        view = property(lambda layer: getattr(layer, store)[key].view(()))
+    if weight.shape != shape:  # viewed in the module's own shape each time that it is read
+        view = property(lambda layer: getattr(layer, store)[key].view(shape))
         holder.__class__ = type(type(holder).__name__, (type(holder),), {key: view})
 
 
@@ -114,7 +124,7 @@ def _follows_the_run(parts: "Parts", name: str) -> Exception:
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """On one thread, since the last bits of an orthogonal initialization depend on their number."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()

@@ -4,9 +4,7 @@ Tensor and context ranks gather whole sequences, each runs the module on them, a
 Backward then leaves each with the gradient of those tokens, and the bucket's reduce-scatter sums them.
 """
 
-import contextlib
 import inspect
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +13,9 @@ from torch import Tensor, nn
 from pretrain.model.inputs import Inputs
 from pretrain.model.parts import Parts
 from pretrain.model.plain_hooks import Reports, reporting_to
-from pretrain.model.plain_ops import PlainOps
+from pretrain.model.plain_ops import plain_torch
 from pretrain.parallel.tensor import TensorParallel
-from pretrain.plugins.blame import mistake_in
+from pretrain.plugins.blame import mistake_in, takes
 from pretrain.sharding.sequence import zigzag
 
 EXTRA_INPUTS = ("tokens", "document_ids")  # each [rows, positions], for a `forward` that names it
@@ -26,7 +24,7 @@ EXTRA_INPUTS = ("tokens", "document_ids")  # each [rows, positions], for a `forw
 def construct(parts: Parts) -> nn.Module:
     spec = parts.spec
     named = {"layer": spec.layer} if spec.knows_its_layer else {}
-    if not _takes(spec.plugin_code, spec.model, **named):
+    if not takes(spec.plugin_code, spec.model, **named):
         advice = "Write `def __init__(self, model)`, or `(self, model, layer)` for the layer's number."
         raise mistake_in(spec.plugin_code, "__init__", f"it is built from the model's config. {advice}")
     return spec.plugin_code(spec.model, **named)
@@ -43,7 +41,7 @@ class PlainLayer(nn.Module):
         self.tp = parts.axes.tp
         self.cp = parts.axes.cp.group
         self.wanted = [name for name in EXTRA_INPUTS if name in inspect.signature(module.forward).parameters]
-        if not _takes(module.forward, None, **dict.fromkeys(self.wanted)):
+        if not takes(module.forward, None, **dict.fromkeys(self.wanted)):
             advice = "Write `def forward(self, x)`. It may also take `tokens` and `document_ids`, by name."
             raise mistake_in(self.code, "forward", f"it is called with [rows, positions, dim]. {advice}")
 
@@ -97,8 +95,7 @@ class PlainLayer(nn.Module):
         self, x: Tensor, named: dict[str, Tensor], row_keys: Tensor | None, reports: Reports | None
     ) -> Tensor:
         shape = x.shape
-        default_device = contextlib.nullcontext() if x.is_cpu else x.device
-        with default_device, PlainOps(x.dtype, row_keys, self.site), reporting_to(reports):
+        with plain_torch(x, row_keys, self.site), reporting_to(reports):
             y = self.module(x, **named)
         if not isinstance(y, Tensor):
             advice = "Return one tensor: of an RNN's or an attention's results, that is [0]."
@@ -123,11 +120,3 @@ class PlainLayer(nn.Module):
         gathered = TensorParallel(self.cp, True, 1).all_gather_seq(x.reshape(1, -1))
         halves = [part.chunk(2, 1) for part in gathered.view(self.cp.size, *x.shape)]
         return torch.cat([early for early, _ in halves] + [late for _, late in reversed(halves)], 1)
-
-
-def _takes(function: Any, *args: object, **named: object) -> bool:
-    try:
-        inspect.signature(function).bind(*args, **named)
-    except TypeError:
-        return False
-    return True

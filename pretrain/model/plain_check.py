@@ -19,10 +19,8 @@ from pretrain.model.plain_trial import SHORT, Sample, Setting, Trial
 from pretrain.plugins.blame import mistake_at_call, mistake_in
 from pretrain.plugins.loading import plugin_error
 
-RANDOM = (
-    "draws random numbers, which would differ from layout to layout and after a resume. Only nn.Dropout and "
-    "F.dropout follow the seed: set any other dropout to 0."
-)
+RANDOM = "draws random numbers, which would differ from layout to layout and after a resume."
+USE_DROPOUT = "Only dropout follows the seed: nn.Dropout, F.dropout, and that of attention and RNNs."
 
 
 def check_plain_layer(config: Config, spec: LayerSpec, device: torch.device, dtype: torch.dtype) -> None:
@@ -38,6 +36,7 @@ def _check(recipe: Recipe, run: Setting, masks_documents: bool, holder_of_zeros:
     settings = [(torch.float64, short), (dtype, short), (torch.float64, seq_len), (dtype, seq_len)]
     check = _Check(Trial.first_that_runs(recipe.spec, [Setting(device, *setting) for setting in settings]))
     check.has_no_batch_norm()
+    check.has_no_loose_weight()
     for training in (False, True):
         check.is_a_function(training)
         check.keeps_rows_apart(training)
@@ -71,17 +70,28 @@ class _Check:
                     "__init__",
                 )
 
+    def has_no_loose_weight(self) -> None:
+        for path, layer in self._module.named_modules():
+            for key, value in vars(layer).items():
+                if type(value) is Tensor and value.requires_grad and value.is_leaf:
+                    self._refuse(
+                        f"{f'{path}.{key}'.lstrip('.')} takes a gradient, and would be neither trained nor "
+                        "saved. Wrap it in nn.Parameter.",
+                        "__init__",
+                    )
+
     def is_a_function(self, training: bool) -> None:
         """Of its weights and its input alone."""
         before = {name: tensor.clone() for name, tensor in self._state()}
-        host_randomness = _host_randomness()
-        with _RefusingRandomness(self.trial.setting.device):
+        buffers = dict(self._module.named_buffers())
+        drawn_before = host_randomness()
+        with RefusingRandomness(self.trial.setting.device, USE_DROPOUT):
             output, extras = self.trial.run(self.sample, training)
-        if _host_randomness() != host_randomness:
-            self._refuse(f"it {RANDOM}")
+        if host_randomness() != drawn_before:
+            self._refuse(f"it {RANDOM} {USE_DROPOUT}")
         for name, tensor in self._state():
             if name in before and has_changed(before[name], tensor):
-                what = "buffer" if name in dict(self._module.named_buffers()) else "parameter"
+                what = "buffer" if name in buffers else "parameter"
                 self._refuse(
                     f"the {what} {name} changes in forward, so each rank would have its own. Keep it "
                     "constant, or make it an nn.Parameter that only its gradient moves."
@@ -248,11 +258,12 @@ class _Check:
         raise mistake_in(self.trial.spec.plugin_code, method, cause)
 
 
-class _RefusingRandomness(TorchFunctionMode):
+class RefusingRandomness(TorchFunctionMode):
     """Raises at the very call that advances one of torch's generators."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, advice: str) -> None:
         super().__init__()
+        self._advice = advice
         self._generators = [torch.default_generator]
         if device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
@@ -263,11 +274,11 @@ class _RefusingRandomness(TorchFunctionMode):
         before = self._states
         self._states = [generator.get_state() for generator in self._generators]
         if not all(map(torch.equal, before, self._states)):
-            raise mistake_at_call(f"{func.__name__} {RANDOM}")
+            raise mistake_at_call(f"{func.__name__} {RANDOM} {self._advice}")
         return result
 
 
-def _host_randomness() -> object:
+def host_randomness() -> object:
     _, key, position, *_ = np.random.get_state()
     return random.getstate(), bytes(key), position  # type: ignore[arg-type]
 

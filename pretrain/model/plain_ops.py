@@ -7,9 +7,10 @@
 - In fp64, nothing is rounded to fp32.
 """
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from pretrain import kernels
 from pretrain.console import log
+from pretrain.model import inner_dropout
 from pretrain.model.randomness import hashed_key
 from pretrain.plugins.blame import mistake_at_call
 
@@ -31,15 +33,17 @@ NEED_ONE_DTYPE = {
     *(F.layer_norm, F.rms_norm, F.group_norm, F.scaled_dot_product_attention, F.multi_head_attention_forward),
     *(torch.einsum, torch.tensordot, torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm),
     *(Tensor.__matmul__, Tensor.matmul, Tensor.mm, Tensor.bmm, torch.lerp, Tensor.lerp),
+    *(torch.linalg.matmul, torch.mv, Tensor.mv, torch.dot, Tensor.dot),
 }
 LACK_BF16 = {
     *(torch.fft.fft, torch.fft.ifft, torch.fft.rfft, torch.fft.irfft),
     *(torch.view_as_complex, torch.complex, torch.polar),
     *(torch.linalg.inv, torch.linalg.solve, torch.linalg.solve_triangular),
 }
-WRITE_TO_THE_FIRST = {
+FOLLOW_THE_FIRST = {  # the other operands take the first one's dtype
     *(Tensor.__setitem__, Tensor.index_put_, Tensor.index_add_, Tensor.index_add, Tensor.index_copy_),
     *(Tensor.scatter_, Tensor.scatter, Tensor.scatter_add_, Tensor.scatter_add),
+    *(F.cross_entropy, F.nll_loss),
 }
 KEY_STRIDE = 0x1E3779B97F4A7C15  # odd, and sets the keys of a row's tokens far apart
 
@@ -65,12 +69,19 @@ class PlainOps(TorchFunctionMode):
             args, kwargs = _in_one_dtype((args, kwargs), self._dtype)
         elif func in LACK_BF16 and self._dtype == torch.bfloat16:
             args = _cast(args, torch.float32)
-        elif func in WRITE_TO_THE_FIRST and _is_real(args[0]):
-            args = _in_one_dtype(args, args[0].dtype)
+        elif func in FOLLOW_THE_FIRST and _is_real(args[0]):
+            args, kwargs = _in_one_dtype((args, kwargs), args[0].dtype)
         if func in RNNS:
             args = _with_a_backward(args)
             if args[0].is_cuda and not _cudnn_runs_rnns(args[0].device, args[0].dtype):
                 func = functools.partial(_without_cudnn, func)
+            if isinstance(args[3], bool) and args[5] and args[6]:  # not packed, with `dropout` and `train`
+                func = functools.partial(inner_dropout.layer_by_layer, func, self._dropout)
+        elif func is F.scaled_dot_product_attention and (args[4] if args[4:] else kwargs.get("dropout_p")):
+            func = functools.partial(inner_dropout.attention, self._dropout)
+        elif func is F.multi_head_attention_forward and args[10] and kwargs["training"]:  # `dropout_p`
+            with self:
+                return inner_dropout.multi_head_attention(*args, **kwargs)
         if self._dtype != torch.float64:
             return func(*args, **kwargs)
 
@@ -84,7 +95,9 @@ class PlainOps(TorchFunctionMode):
             return x
         keys = self._row_keys
         if keys is None:
-            raise mistake_at_call("this dropout also runs in evaluation. Pass training=self.training.")
+            raise mistake_at_call(
+                "this dropout also runs in evaluation. Pass training=self.training, or a rate of 0 there."
+            )
         if not torch.is_grad_enabled():
             raise mistake_at_call(
                 "dropout under no_grad or torch.utils.checkpoint cannot follow the seed. Use train.recompute."
@@ -101,6 +114,14 @@ class PlainOps(TorchFunctionMode):
         dropout = kernels.Dropout(p, keys.flatten())
         dropped = kernels.dropout_add(torch.zeros_like(vectors), vectors, dropout).view(x.shape)
         return x.copy_(dropped) if inplace else dropped
+
+
+@contextlib.contextmanager
+def plain_torch(x: Tensor, row_keys: Tensor | None = None, site: str = "") -> Iterator[None]:
+    """Around a plugin's code that computes on `x`. New tensors are made on its device."""
+    default_device = contextlib.nullcontext() if x.is_cpu else x.device
+    with default_device, PlainOps(x.dtype, row_keys, site):
+        yield
 
 
 def _is_real(value: object) -> bool:

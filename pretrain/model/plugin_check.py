@@ -6,6 +6,7 @@ plugin's code may depend on them, but all its described matrices share one buffe
 a check of their own, in plain_check.py.
 """
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from pretrain.arch.model import model_specs, plain_layers, unit_specs
 from pretrain.arch.specs import SPLIT_BY
 from pretrain.config import Config
 from pretrain.errors import UserError
+from pretrain.model.activations import PluginActivation
 from pretrain.model.cache import KeyValueCache, Recurrence
 from pretrain.model.inputs import Extras, Inputs
 from pretrain.model.parts import Parts
@@ -26,7 +28,7 @@ from pretrain.model.plain_trial import trial_weight
 from pretrain.model.projection import Projection
 from pretrain.model.whole import plain_inputs
 from pretrain.parallel.axes import Axes
-from pretrain.plugins.blame import place_of
+from pretrain.plugins.blame import mistake_in, place_of
 from pretrain.registry import choices_of
 from pretrain.sharding.boxes import Box
 
@@ -65,6 +67,7 @@ def check_plugin_layers(config: Config, device: torch.device, dtype: torch.dtype
             probe.check_graph()
         probe.check_repeats()
         probe.check_causal()
+        probe.check_split_activation()
         cache = _TokenwiseCache()
         mixes_outside_cache = probe.mixes_positions(cache)
         if mixes_outside_cache or cache.has_recurrence:
@@ -158,7 +161,7 @@ class _Probe:
                 self._refuse(
                     f"a block uses a parameter of shape {list(leaf.shape)} that its module does not list, "
                     "and that would be neither trained nor saved. Keep it in an attribute, an nn.ModuleList "
-                    "or an nn.ParameterList of a mixer, a feed-forward layer or a block."
+                    "or an nn.ParameterList of the nn.Module that uses it."
                 )
             if id(leaf) in unprojected:
                 self._refuse(
@@ -219,6 +222,27 @@ class _Probe:
             self._refuse(
                 "a token's output depends on later tokens, so the model would see its "
                 "targets. Make the layer causal."
+            )
+
+    @torch.no_grad()
+    def check_split_activation(self) -> None:
+        """A tensor rank has only some of the hidden features."""
+        if self.run_config.parallel.tp == 1:
+            return
+        width = self.config.model.ffn_dim
+        for layer in self.block.modules():
+            if not isinstance(layer, PluginActivation):
+                continue
+            x = self._normal(self.length, layer.inputs, width, dtype=self.dtype)
+            expected = layer(x.flatten(1))[:, : width // 2]
+            with contextlib.suppress(RuntimeError):  # as from a parameter for each feature
+                if not self._differs(expected, layer(x[..., : width // 2].flatten(1))):
+                    continue
+            raise mistake_in(
+                layer.code,
+                "forward",
+                "it needs all hidden features at once, and parallel.tp splits them. Use parallel.tp=1, or "
+                "write the whole feed-forward layer as a plain nn.Module.",
             )
 
     def mixes_positions(self, cache: _TokenwiseCache) -> bool:

@@ -21,17 +21,37 @@ def is_lost_peer(error: BaseException) -> bool:
     return any(sign in str(error).lower() for sign in _LOST_PEER)
 
 
+def takes(function: Any, *args: object, **named: object) -> bool:
+    """A call with other arguments would raise in our code, and pass through none of the plugin's lines."""
+    try:
+        inspect.signature(function).bind(*args, **named)
+    except TypeError:
+        return False
+    return True
+
+
+def instance_of(kind: Any, model: object) -> Any:
+    """Of an activation's or a loss's class. It gets the model's config if it needs an argument."""
+    if takes(kind):
+        return kind()
+    if takes(kind, model):
+        return kind(model)
+    raise mistake_in(kind, "__init__", "it takes other arguments. Write `def __init__(self, model)`.")
+
+
 def place_of(code: Any, method: str) -> str:
-    """The file and line of a method of a plugin's class."""
-    name = getattr(code, "__name__", "")
+    """The file and line of a plugin's function, or of a method of its class."""
+    name = getattr(code, "__name__", type(code).__name__)
+    if hasattr(code, method):
+        name = f"{name}.{method}"
     function = getattr(inspect.unwrap(getattr(code, method, code)), "__code__", None)
     if function is None:
         return f"{code!r:.200}"
-    return f"{function.co_filename}, line {function.co_firstlineno}, in {name}.{method}"
+    return f"{function.co_filename}, line {function.co_firstlineno}, in {name}"
 
 
 def mistake_in(code: Any, method: str, cause: str) -> UserError:
-    """A mistake in a plugin's class that raises nothing there."""
+    """A mistake in a plugin's class or function that raises nothing there."""
     return PluginError(f"The plugin {place_of(code, method)}: {cause}")
 
 

@@ -1,6 +1,5 @@
 """Users' code that observes a run, and may stop it. It runs on rank 0 only."""
 
-import inspect
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,10 +7,13 @@ from pretrain.checkpoint.catalog import checkpoint_dir
 from pretrain.config import Config
 from pretrain.config.plugins import in_force
 from pretrain.errors import UserError
+from pretrain.plugins.blame import mistake_in, takes
 from pretrain.registry import CALLBACKS
 
 if TYPE_CHECKING:
     from pretrain.comm.group import Group
+
+HOOKS = {"on_start": "step", "on_step": "metrics", "on_save": "checkpoint", "on_end": "state"}
 
 
 class Callback:
@@ -100,11 +102,14 @@ def _made(name: str) -> Callback:
     kind = CALLBACKS[name]
     if not (isinstance(kind, type) and issubclass(kind, Callback)):
         raise UserError(f"The callback {name} must be a subclass of pretrain.Callback.")
-    try:
-        inspect.signature(kind).bind()
-    except TypeError:
-        raise UserError(f"The callback {name} must take no arguments. Its hooks have self.config.") from None
-    return kind()
+    if not takes(kind):
+        cause = f"the callback {name} must take no arguments. Its hooks have self.config."
+        raise mistake_in(kind, "__init__", cause)
+    callback = kind()
+    for hook, argument in HOOKS.items():
+        if not takes(getattr(callback, hook), argument):
+            raise mistake_in(kind, hook, f"it gets one argument. Write `def {hook}(self, {argument})`.")
+    return callback
 
 
 def _plain(name: str, key: str, value: Any) -> Any:

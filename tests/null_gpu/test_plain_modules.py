@@ -23,6 +23,7 @@ def without_plugins_afterwards():
     ("keys", "ranks"),
     [
         ("model.attention=[gru,recurrent,gqa]", 1),
+        ("model.attention=dropping_inside model.activation=learned_swish train.loss=weighted", 1),
         ("model.attention=[everything,adapted] parallel.tp=2 parallel.cp=2 parallel.shard=parameters", 4),
     ],
 )

@@ -161,3 +161,40 @@ class LayerScale(pretrain.Block):
     def branches(self, x, inputs):
         x = x + self.gains * self.attention(self.attention_norm(x), inputs)
         return x + self.mlp(self.mlp_norm(x), inputs)
+
+
+@pretrain.register_attention("dropping_inside")
+class DroppingInside(nn.Module):
+    """torch's layers that draw dropout in their own kernels, and a parameter of five axes."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.encoder = nn.TransformerEncoderLayer(model.dim, 2, 8, batch_first=True)
+        self.lstm = nn.LSTM(model.dim, model.dim, 2, dropout=0.2)
+        self.gains = nn.Parameter(torch.rand(1, 2, 2, 2, model.dim // 8))
+
+    def forward(self, x):
+        x = self.encoder(x, nn.Transformer.generate_square_subsequent_mask(x.shape[1]))
+        x = self.lstm(x.transpose(0, 1))[0].transpose(0, 1)
+        return (x.unflatten(2, (2, 2, 2, -1)) * self.gains).flatten(2)
+
+
+@pretrain.register_activation("learned_swish")
+class LearnedSwish(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.beta = nn.Parameter(torch.tensor(1.5))
+
+    def forward(self, gate, up):
+        return gate * (self.beta * gate).sigmoid() * up
+
+
+@pretrain.register_loss("weighted")
+class Weighted(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.register_buffer("weights", torch.rand(model.vocab_size))
+
+    def forward(self, logits, targets):
+        nll = F.cross_entropy(logits.float(), targets, self.weights, reduction="none")
+        return nll * torch.ones(len(targets))

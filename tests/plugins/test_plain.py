@@ -232,6 +232,8 @@ MODELS = {
     | {"data.mask_documents": True},
     "described": {"model.attention": "adapted", "model.feed_forward": "penalized", "model.layers": 2}
     | {"model.block": "layer_scale"},
+    "modules": {"model.attention": "dropping_inside", "model.activation": "learned_swish", "model.layers": 2}
+    | {"train.loss": "weighted"},
 }
 
 
@@ -264,6 +266,7 @@ def test_parameters_inside_described_layers_are_trained_unless_frozen():
 def test_a_compiled_block_runs_around_it(monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     keys = {"model.attention": ["everything", "adapted"], "model.layers": 2, "train.compile": True}
+    keys |= {"model.activation": "learned_swish"}
     config = small_config(**keys | {"train.steps": 2, "train.global_batch": 2})
     assert verify(config, World.alone()).failure is None
 

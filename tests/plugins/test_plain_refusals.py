@@ -65,8 +65,8 @@ def unseeded():
     return nn.Parameter(torch.from_numpy(np.random.default_rng().normal(size=DIM)))
 
 
-def attention(**options):
-    return lambda: nn.MultiheadAttention(DIM, 2, batch_first=True, **options)
+def attention():
+    return nn.MultiheadAttention(DIM, 2, batch_first=True)
 
 
 def masked(member, x):
@@ -82,7 +82,7 @@ def reporting(report):
 
 
 MISTAKES = {
-    "no mask": (attention(), lambda member, x: member(x, x, x)[0], "later tokens"),
+    "no mask": (attention, lambda member, x: member(x, x, x)[0], "later tokens"),
     "a centred convolution": (lambda: nn.Conv1d(DIM, DIM, 3, padding=1), lambda m, x: m(x.mT).mT, "later"),
     "a faint leak": (nn.Identity, lambda member, x: x + 1e-4 * x.roll(-1, 1), "later tokens"),
     "a leak behind zeros": (zeros, lambda member, x: member(x.flip(1)), "later tokens"),
@@ -93,7 +93,7 @@ MISTAKES = {
     "a buffer": (
         lambda: parametrizations.spectral_norm(nn.Linear(DIM, DIM)),
         called,
-        "_u changes in forward",
+        "buffer member.parametrizations.weight.0._u changes",
     ),
     "a clamp": (zeros, lambda m, x: x * m.bias.data.mul_(0.5), "parameter member.bias changes"),
     "a count": (list, lambda calls, x: calls.append(1) or x * len(calls), "holds state"),
@@ -101,8 +101,7 @@ MISTAKES = {
     "the first batch": (dict, lambda kept, x: x - kept.setdefault("mean", x.mean().item()), "keep nothing"),
     "noise": (nn.Identity, lambda member, x: x + member.training * torch.randn_like(x), "randn_like draws"),
     "layer drop": (nn.Identity, lambda member, x: x * (random.random() > 1e-9), "draws random numbers"),
-    "attention's dropout": (attention(dropout=0.1), masked, "multi_head_attention_forward draws"),
-    "an RNN's dropout": (lambda: nn.GRU(DIM, DIM, 2, True, True, 0.1), first_result, "gru draws"),
+    "a bare tensor": (lambda: torch.ones(DIM, requires_grad=True), torch.mul, "Wrap it in nn.Parameter"),
     "dropout always": (nn.Identity, lambda member, x: F.dropout(x), "training=self.training"),
     "dropout of weights": (nn.Dropout, lambda m, x: x * m(torch.ones(DIM)), "rows as the first"),
     "dropout of shared weights": (nn.Dropout, lambda m, x: x @ m(torch.ones(DIM, DIM)), "its place"),
@@ -135,7 +134,7 @@ def test_a_module_that_cannot_be_right_is_refused(name):
 @pytest.mark.parametrize(
     ("make", "forward", "keys", "cause"),
     [
-        (attention(), masked, {"data.mask_documents": True}, "document_ids.*data.mask_documents=false"),
+        (attention, masked, {"data.mask_documents": True}, "document_ids.*data.mask_documents=false"),
         (zeros, called, {"optim.hyperball": True}, "member.weight starts at 0"),
     ],
 )
