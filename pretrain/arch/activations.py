@@ -1,11 +1,10 @@
 """The feed-forward layers' activations. A plugin's function or module takes (gate, up), or `up` alone."""
 
-import inspect
 from typing import Any, NamedTuple
 
 from pretrain.config.model import ModelConfig
 from pretrain.plugins.blame import mistake_in
-from pretrain.registry import ACTIVATIONS
+from pretrain.registry import ACTIVATIONS, takes
 
 
 class Activation(NamedTuple):
@@ -30,11 +29,10 @@ def activation_of(model: ModelConfig) -> Activation:
     activation = ACTIVATIONS.find("model.activation", model.activation)
     if isinstance(activation, Activation):
         return activation
-    parameters = inspect.signature(getattr(activation, "forward", activation)).parameters.values()
-    needed = sum(parameter.default is parameter.empty for parameter in parameters)
-    if isinstance(activation, type) and hasattr(activation, "forward"):
-        needed -= 1  # self
-    if needed not in (1, 2):
+    function = getattr(activation, "forward", activation)
+    own = ["self"] if isinstance(activation, type) else []
+    needed = next((count for count in (1, 2) if takes(function, *own, *range(count))), None)
+    if needed is None:
         cause = f"model.activation={model.activation} must take (gate, up), or one tensor alone."
         raise mistake_in(activation, "forward", cause)
     return Activation(activation, gated=needed == 2, saved=needed + 2)  # as if it kept one more
