@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -12,10 +13,14 @@ T = TypeVar("T")
 
 
 class Registry:
-    """`builtins` is the module that registers our own choices. It is imported when they are first needed."""
+    """`builtins` is the module that registers our own choices. It is imported when they are first needed.
 
-    def __init__(self, what: str, builtins: str | None = None) -> None:
+    Where the choices are functions, `arguments` names what they are called with.
+    """
+
+    def __init__(self, what: str, builtins: str | None = None, arguments: tuple[str, ...] = ()) -> None:
         self.what = what
+        self._arguments = arguments
         self._builtins = builtins
         self._choices: dict[str, Any] = {}
 
@@ -26,6 +31,8 @@ class Registry:
         def add(choice: T) -> T:
             if not _is_ours(choice) and name in self and _is_ours(self[name]):
                 raise UserError(f"{name} is already {self.what} of pretrain's own. Choose another name.")
+            if self._arguments and not _is_ours(choice) and not takes(choice, *self._arguments):
+                raise UserError(f"{name} is {self.what}, so it must take ({', '.join(self._arguments)}).")
             self._choices[name] = choice
             return choice
 
@@ -70,6 +77,17 @@ def _is_ours(choice: object) -> bool:
     return (getattr(choice, "__module__", None) or "").startswith("pretrain.")
 
 
+def takes(function: Any, *args: object, **named: object) -> bool:
+    """A call with other arguments would raise in our code, and pass through none of the plugin's lines."""
+    try:
+        inspect.signature(function).bind(*args, **named)
+    except TypeError:
+        return False
+    except ValueError:  # a built-in function may have no signature
+        pass
+    return True
+
+
 def resolve(target: Any) -> Any:
     """A description names its torch code as "module:name", and so stays free of torch. Plugins need not."""
     return pkgutil.resolve_name(target) if isinstance(target, str) else target
@@ -83,8 +101,8 @@ METHODS = Registry("a method", "pretrain.methods")
 OBJECTIVES = Registry("an objective", "pretrain.methods")
 LOSSES = Registry("a loss", "pretrain.arch.losses")
 RULES = Registry("an update rule", "pretrain.arch.rules")
-SCHEDULES = Registry("a schedule", "pretrain.optim.schedules")
-READERS = Registry("a reader", "pretrain.data.readers")
+SCHEDULES = Registry("a schedule", "pretrain.optim.schedules", ("config", "step", "warmup", "total"))
+READERS = Registry("a reader", "pretrain.data.readers", ("file", "field"))
 TRANSFORMS = Registry("a transform", "pretrain.methods")
 CALLBACKS = Registry("a callback")
 OPTIONS = Registry("a group of config keys")

@@ -15,7 +15,8 @@ from pretrain.model.parts import Parts
 from pretrain.model.plain_hooks import Reports, reporting_to
 from pretrain.model.plain_ops import plain_torch
 from pretrain.parallel.tensor import TensorParallel
-from pretrain.plugins.blame import mistake_in, takes
+from pretrain.plugins.blame import mistake_in
+from pretrain.registry import takes
 from pretrain.sharding.sequence import zigzag
 
 EXTRA_INPUTS = ("tokens", "document_ids")  # each [rows, positions], for a `forward` that names it

@@ -12,9 +12,9 @@ from pretrain.model.own_parameters import CONSTANTS_SEED, move_constants, seeded
 from pretrain.model.plain_check import RefusingRandomness, autograd_nodes, host_randomness, share_differing
 from pretrain.model.plain_hooks import reporting_to
 from pretrain.model.plain_ops import plain_torch
-from pretrain.plugins.blame import instance_of, mistake_in, takes
+from pretrain.plugins.blame import instance_of, mistake_in
 from pretrain.plugins.loading import plugin_error
-from pretrain.registry import LOSSES
+from pretrain.registry import LOSSES, takes
 
 FEWEST_TRIAL_TOKENS = 4
 MOST_TRIAL_TOKENS = 64

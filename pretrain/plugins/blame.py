@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.errors import UserError
+from pretrain.registry import takes
 
 _LOST_PEER = ("connection closed by peer", "connection reset", "broken pipe", "remote process exited")
 _LIBRARIES = ("pretrain", "torch")
@@ -19,15 +20,6 @@ class PluginError(UserError):
 
 def is_lost_peer(error: BaseException) -> bool:
     return any(sign in str(error).lower() for sign in _LOST_PEER)
-
-
-def takes(function: Any, *args: object, **named: object) -> bool:
-    """A call with other arguments would raise in our code, and pass through none of the plugin's lines."""
-    try:
-        inspect.signature(function).bind(*args, **named)
-    except TypeError:
-        return False
-    return True
 
 
 def instance_of(kind: Any, model: object) -> Any:

@@ -7,8 +7,8 @@ from pretrain.checkpoint.catalog import checkpoint_dir
 from pretrain.config import Config
 from pretrain.config.plugins import in_force
 from pretrain.errors import UserError
-from pretrain.plugins.blame import mistake_in, takes
-from pretrain.registry import CALLBACKS
+from pretrain.plugins.blame import mistake_in
+from pretrain.registry import CALLBACKS, takes
 
 if TYPE_CHECKING:
     from pretrain.comm.group import Group

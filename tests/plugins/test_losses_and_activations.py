@@ -118,6 +118,20 @@ def test_they_are_trained_saved_and_resumed(place):
         assert halfway[name] != place.state("whole")[name]
 
 
+def test_one_of_torchs_functions_is_an_activation():
+    pretrain.register_activation("mine")(F.gelu)
+    plain.assert_close(
+        gradients(**{"model.activation": "mine"}), gradients(**{"model.activation": "gelu_exact"})
+    )
+
+
+@pytest.mark.parametrize(("kind", "arguments"), [("schedule", "config, step"), ("reader", "file, field")])
+def test_a_function_of_other_arguments_is_told_which_it_needs(place, kind, arguments):
+    write_plugin(place.folder / "mine.py", f"import pretrain\npretrain.register_{kind}('mine')(lambda x: x)")
+    told = told_once(place.train("a", "plugins=mine.py", status=2))
+    assert "mine.py, line 2" in told and f"must take ({arguments}" in told
+
+
 def test_a_callbacks_hook_with_other_arguments_is_told_before_the_first_step(place):
     code = """
         import pretrain

@@ -2,10 +2,12 @@
 
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 
 import pretrain
+from pretrain.train.callbacks import Callbacks
 from tests.support.plugins import place, write_plugin
 from tests.support.ranks import run_cli
 
@@ -64,3 +66,12 @@ def test_it_outranks_a_preemption_which_would_be_requeued(place):
     with pytest.raises(pretrain.Failure, match="by a signal"):
         pretrain.fit(pretrain.load_config(*place.words("a")[1:]))
     assert (place.saved("a"), place.run("a").recorded_status().state) == ([2], "stopped")
+
+
+def test_with_no_callback_a_step_sends_nothing_between_hosts(place, monkeypatch):
+    asked = []
+    agreed_stop = Callbacks.agreed_stop
+    hosts = SimpleNamespace(broadcast_json=lambda value: asked.append(value) or value)
+    monkeypatch.setattr(Callbacks, "agreed_stop", lambda self, _: agreed_stop(self, hosts))
+    place.train("a")
+    assert len(asked) == 1  # before the first step
