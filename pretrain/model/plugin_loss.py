@@ -53,6 +53,8 @@ def check_plugin_loss(config: Config, device: torch.device, dtype: torch.dtype) 
     """A loss is summed over chunks, micro-batches and ranks, so each token's must stand alone."""
     if not LOSSES.plugin_of(config.train.loss):
         return
+    if device.type == "meta":  # which has no values to compare
+        device = torch.device("cpu")
     loss = PluginLoss(config)
     vocabulary = config.model.vocabulary
     tokens = min(max(PART_ELEMENTS["cpu"] // vocabulary, FEWEST_TRIAL_TOKENS), MOST_TRIAL_TOKENS)
