@@ -66,12 +66,30 @@ def with_layers(source: ModelConfig, asked: ModelConfig) -> ModelConfig:
             if _keeps_kinds(kind_of, candidate := _changed(model, changes), source, layers)
         )
         model = next(candidates, model)
+    model = _with_extra_blocks_kept(source, model)
     if model.moe.experts and not model.sparse_layers:
         model = _changed(model, {"moe": ModelConfig().moe})
     return model
 
 
 KindOf = Callable[[ModelConfig, int], object]
+_LISTED: dict[str, KindOf] = {  # the keys that take a list, with an entry for each layer
+    "attention": ModelConfig.attention_of,
+    "feed_forward": ModelConfig.feed_forward_of,
+    "norm_placement": ModelConfig.norm_placement_of,
+    "window": ModelConfig.window_of,
+}
+
+
+def _with_extra_blocks_kept(source: ModelConfig, model: ModelConfig) -> ModelConfig:
+    """A method's blocks follow the last layer, where a repeating list might give them another kind."""
+    extras = range(source.layers, block_count(source))
+    for key, kind_of in _LISTED.items():
+        kinds = [kind_of(model, layer) for layer in range(model.layers)]
+        kinds += [kind_of(source, extra) for extra in extras]
+        if kinds != [kind_of(model, block) for block in range(len(kinds))]:
+            model = _changed(model, {key: kinds})
+    return model
 
 
 def _patterns(source: ModelConfig, origins: list[int]) -> dict[str, tuple[KindOf, list[Changes]]]:
@@ -91,10 +109,7 @@ def _patterns(source: ModelConfig, origins: list[int]) -> dict[str, tuple[KindOf
         for dense in counts
     ]
     return {
-        "attention": listed("attention", ModelConfig.attention_of),
-        "feed_forward": listed("feed_forward", ModelConfig.feed_forward_of),
-        "norm_placement": listed("norm_placement", ModelConfig.norm_placement_of),
-        "window": listed("window", ModelConfig.window_of),
+        **{key: listed(key, kind_of) for key, kind_of in _LISTED.items()},
         "nope_every": periodic(
             "nope_every", lambda model, layer: model.attends(layer) and model.has_rope(layer)
         ),

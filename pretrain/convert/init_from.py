@@ -193,9 +193,10 @@ def added_keys(ours: ModelConfig, theirs: ModelConfig) -> list[str]:
     return [key for switch in added for key in groups[switch]]
 
 
-def _shapes(model: ModelConfig) -> dict[str, Shape]:
-    """Routing biases are left out, since new ones may start from zero."""
-    return {name: spec.shape for name, spec in model_specs(model).items() if spec.kind != "balance"}
+def _shapes(model: ModelConfig) -> dict[str, tuple[Shape, int | None]]:
+    """Each with the heads that it holds. Routing biases are left out, since new ones may start from zero."""
+    specs = model_specs(model)
+    return {name: (spec.shape, spec.heads) for name, spec in specs.items() if spec.kind != "balance"}
 
 
 def _with(section: Any, key: str, value: Any) -> Any:
