@@ -93,6 +93,23 @@ def test_new_layers_may_go_between_the_old_ones(tmp_path, name):
     assert_new_layers_learn(grown, [1, 3])
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        {"model.attention": ["gqa", "gdn"], "model.kv_heads": 6},  # the matrices of the two have one shape
+        {"model.feed_forward": ["mlp", "none"], "model.window": [0, 2]},
+    ],
+)
+def test_the_block_of_multi_token_prediction_keeps_its_kind(tmp_path, pattern):
+    source = saved(tmp_path, small_config(**pattern | {"model.mtp": True}))
+    shallow = started(source)
+    batch = random_batch(shallow.config, 1, range(7))
+    wanted = shallow.forward_backward(batch).statistics["mtp/3/loss"]
+    for keys in {"model.layers": 4}, {"model.init_layers": [0, 1, 1, 2]}:
+        deep = started(source, **keys)
+        assert deep.forward_backward(batch).statistics["mtp/4/loss"] == pytest.approx(wanted)
+
+
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "olmo2", "gpt2", "qwen3_moe"])
 def test_a_transformers_model_grows_and_keeps_its_logits(tmp_path, family):
     theirs = tiny_model(family)

@@ -66,6 +66,7 @@ def test_our_own_models_go_out_with_their_multipliers_in_the_weights(tmp_path, c
     [
         (QWEN | {"gdn.negative_eigenvalues": True}, "model.gdn.negative_eigenvalues"),
         (QWEN | {"attention": ["gdn", "conv", "gqa"]}, "model.attention"),
+        ({"attention": ["kda", "gqa"]}, "no counterpart of model.attention=['kda', 'gqa']."),
         (OLMO | {"norm_placement": "post"}, "model.norm_placement"),
         (KIMI | {"nope_every": 0}, "model.nope_every"),
         (KIMI | {"tie_embeddings": True}, "model.tie_embeddings"),
@@ -157,6 +158,15 @@ def test_the_log_says_what_is_left_out(tmp_path):
     assert run_cli("export", tmp_path / "in", "--out", tmp_path / "out").stderr.count(said) == 1
     keys = [f"model.init_from={tmp_path / 'in'}", "data.seq_len=16"]
     assert run_cli("plan", "--world-size=1", "--device=h100", *keys).stderr.count(said) == 1
+
+
+@pytest.mark.parametrize(
+    "keys", [{"gdn.key_heads": 3, "gdn.key_dim": 8}, {"mamba2.groups": 2, "mamba2.state_dim": 2}]
+)
+def test_trained_matrices_are_not_cut_into_other_heads(tmp_path, keys):
+    path = saved(tmp_path, ours({"attention": ["gdn", "mamba2"], "gdn.value_dim": 4}))
+    with pytest.raises(UserError, match="contradicts the weights"):
+        engine_of(path, **{f"model.{key}": value for key, value in keys.items()})
 
 
 def test_upcycling_leaves_blocks_without_a_feed_forward_layer_alone(tmp_path):

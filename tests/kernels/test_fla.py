@@ -32,6 +32,7 @@ def test_each_call_passes_the_start_up_check_or_is_declined(name, monkeypatch):
         assert kernel(*call) is NotImplemented
     for dtype, width in (torch.float32, 64), (torch.bfloat16, 83), (torch.bfloat16, 2048):
         assert kernel(*Samples(CPU, dtype, 3, width).calls(name)[0]) is NotImplemented
+    assert kernel(*Samples(CPU, torch.bfloat16, 1, 64).calls(name)[0]) is NotImplemented  # generation
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,14 @@ ALL = {
     "model.mamba2": {"heads": 6, "groups": 3, "state_dim": 7, "bias": True, "max_step": 0.1},
     "model.conv.bias": True,
 }
+UNLIKE_BLOCKS = {
+    "model.attention": ["mamba2", "none", "gqa"],
+    "model.feed_forward": ["none", "moe", "mlp"],
+    "model.norm_placement": ["pre", "post", "sandwich"],
+    "model.moe": {"experts": 4, "latent_dim": 7, "shared_experts": 1, "shared_gate": True},
+    "model.layers": 3,
+    "model.mtp": True,
+}
 
 
 def started():
@@ -153,6 +161,7 @@ def test_each_split_of_the_heads_and_of_the_sequence_equals_one_process():
         layout(cp=4) | {"data.seq_len": 16},  # chunks are shorter than the convolution
         layout(cp=2, tp=2, cp_method="ulysses") | {"model.gdn.key_heads": 2, "model.mamba2": {"groups": 2}},
         layout(tp=2) | {"model.qk_norm": False, "optim.qk_clip": 0.1},
+        layout(cp=2, ep=2) | UNLIKE_BLOCKS,
     ]
     assert_all_equal_one_process(4, [common | case for case in cases])
 

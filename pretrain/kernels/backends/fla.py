@@ -34,8 +34,12 @@ def say_if_missing() -> None:
 
 
 def _takes(q: Tensor, v: Tensor) -> bool:
-    """Its kernels are autotuned, so two runs may differ, and they would round fp32 to TF32."""
-    fits = suits_fla(q.shape[3], v.shape[3]) and v.numel() > 0
+    """Its kernels are autotuned, so two runs may differ, and they would round fp32 to TF32.
+
+    They are also compiled and tuned for each number of rows. In generation, that falls whenever a row ends.
+    """
+    is_generating = q.shape[1] == 1
+    fits = suits_fla(q.shape[3], v.shape[3]) and v.numel() > 0 and not is_generating
     return fits and q.dtype == torch.bfloat16 and not current().deterministic
 
 

@@ -7,7 +7,9 @@ and it has a name for each tensor.
 from pretrain.arch.method import model_after_training
 from pretrain.arch.model import model_specs
 from pretrain.arch.traits import value_of
+from pretrain.config.changes import covers
 from pretrain.config.model import ModelConfig
+from pretrain.config.recurrent import RECURRENT_KINDS
 from pretrain.convert.hf.families import (  # noqa: F401  (they register themselves)
     deepseek_v3,
     ernie4_5,
@@ -129,8 +131,14 @@ def to_transformers(model: ModelConfig, preferred: str | None = None) -> Fields:
     if not misfits:
         raise UserError("No stock architecture of transformers matches this model.")
     nearest = min(misfits, key=lambda architecture: len(misfits[architecture]))
-    keys = " or ".join(f"model.{key}={value_of(model, key)}" for key in misfits[nearest])
+    keys = " or ".join(f"model.{key}={value_of(model, key)}" for key in _causes(misfits[nearest]))
     raise UserError(
         "No stock architecture of transformers matches this model. "
         f"The nearest, {nearest}, has no counterpart of {keys}."
     )
+
+
+def _causes(lost: list[str]) -> list[str]:
+    """Where a family lacks a kind of mixer, the keys of that mixer differ too, and which layers have RoPE."""
+    effects = ["nope_every", *RECURRENT_KINDS] if "attention" in lost else []
+    return [key for key in lost if not covers(effects, key)]
