@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 DEVELOPING = ("dev", "bench")
-DISTRIBUTIONS = {"backports": "backports-zstd", "hydra": "hydra-core", "yaml": "pyyaml"}
+DISTRIBUTIONS = {"backports": "backports-zstd", "fla": "fla-core", "hydra": "hydra-core", "yaml": "pyyaml"}
 # The Makefile runs these, and of trl only the chat templates are read.
 NOT_IMPORTED = {"coverage", "import-linter", "mypy", "pytest-xdist", "ruff", "trl", "types-pyyaml"}
 NOT_IMPORTED |= {"flask", "flask-cors", "orjson"}  # moto and datatrove import them
@@ -45,4 +45,4 @@ def test_the_declared_dependencies_are_the_imported_ones():
     source = declared(PROJECT["dependencies"], *(EXTRAS[name] for name in EXTRAS if name not in DEVELOPING))
     assert imported("pretrain") == source - DRIVERS
     developing = declared(*(EXTRAS[name] for name in DEVELOPING))
-    assert imported("tests", "benchmarks", "examples") - source == developing - NOT_IMPORTED
+    assert imported("tests", "benchmarks", "examples") - source == developing - source - NOT_IMPORTED

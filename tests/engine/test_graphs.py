@@ -53,7 +53,7 @@ def train(world, changes, graph):
 def replays_exactly(world, changes):
     Recorder.replays = 0
     (eager, _, _), (replayed, messages, _) = (train(world, changes, graph) for graph in (False, "auto"))
-    assert messages == ["info: Steps are replayed as CUDA graphs."]
+    assert messages == ["info: Steps are replayed as CUDA graphs."], messages
     assert Recorder.replays >= 4
     return eager == replayed
 

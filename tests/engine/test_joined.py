@@ -20,6 +20,8 @@ def products_and_copies(world, changes):
     names = [
         each.name for each in profiler.events() if each.cpu_parent and "_Project" in each.cpu_parent.name
     ]
+    # Under tp, a block's last weight gradient runs when its backward ends, and has no parent.
+    names += [each.name for each in profiler.events() if not each.cpu_parent and "matmul" in each.name]
     return sum(name.removeprefix("pretrain::") in PRODUCTS for name in names), names.count("aten::cat")
 
 

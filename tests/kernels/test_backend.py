@@ -29,7 +29,7 @@ def warnings(caplog, monkeypatch):
 
 def slightly_wrong(name):
     def kernel(*call):
-        if name in ("count_choices", "place_choices", "sort_arrivals"):  # of integers alone
+        if not any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in call):
             return tree_map(lambda x: x + 1, PLAIN[name](*call))
         return PLAIN[name](
             *(x * 1.001 if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in call)

@@ -5,6 +5,7 @@ import traceback
 from unittest import mock
 
 import torch
+from torch._library.custom_ops import OPDEFS
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -52,6 +53,9 @@ class _Record(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if function.namespace == "pretrain_parallel":  # a graph also holds the work that runs beside these
+            with self:
+                return OPDEFS[function.name()]._init_fn(*args, **kwargs)
         given = dict(zip((each.name for each in function._schema.arguments), args, strict=False)) | kwargs
         for argument in function._schema.arguments:
             if argument.alias_info and argument.alias_info.is_write:
@@ -78,9 +82,13 @@ class _Record(TorchDispatchMode):
             resize(storage, size)
 
         def recorded_launch(group, operation):
-            """Nothing travels during a capture."""
+            """Nothing travels during a capture. Later ops do run here, so arriving counts must be valid."""
             with _disable_current_modes():
                 inputs, outputs = ([x.detach() for x in xs] for xs in (operation.inputs, operation.outputs))
+                for output in outputs:
+                    if output.dtype == torch.int64:
+                        self.remember(output.untyped_storage())
+                        output.zero_()
             fixed, under_way = operation._replace(inputs=inputs, outputs=outputs), []
             self.steps.append(lambda: under_way.append(launch(group, fixed)))
             return Pending(lambda: self.steps.append(lambda: under_way.pop().wait()))

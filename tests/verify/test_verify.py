@@ -42,7 +42,7 @@ def orthogonalise_each_shard():
 def skip_a_wait():
     from pretrain.engine.bucket import Bucket
 
-    Bucket.wait_for_weights = Bucket.start_gather
+    Bucket.wait_for_weights = lambda bucket, for_backward=False: bucket.start_gather()
 
 
 def test_a_sound_layout_passes_in_fp64_in_its_own_precision_and_replayed():
