@@ -2,11 +2,11 @@
 
 import contextlib
 import json
-from unittest import mock
 
 import pytest
 import torch
 
+from pretrain.arch.dispatch import GPU_BUFFER
 from pretrain.compose.arguments import compose_config
 from pretrain.run.directory import RunDirectory
 from tests.support.configs import slow_but
@@ -110,8 +110,6 @@ def test_export_names_what_transformers_lacks(name, key, tmp_path):
     ],
 )
 def test_a_gpu_sized_experiment_has_a_plan_and_steps_within_80_gb(name, ranks, parameters):
-    from torch._subclasses.fake_tensor import FakeTensor
-
     from tests.support.memory import fake_step
 
     plan = json.loads(
@@ -121,14 +119,9 @@ def test_a_gpu_sized_experiment_has_a_plan_and_steps_within_80_gb(name, ranks, p
 
     config = compose_config([f"+experiment={name}", "train.precision=bf16"])
     config = config.replace({"train.global_batch": ranks * config.train.micro_batch})
-    # Fake tensors hold no routing counts, so the host is told that every expert is full.
-    moe, ep = config.model.moe, config.parallel.ep
-    seated = int(config.train.micro_batch * config.data.seq_len * moe.top_k * (moe.capacity or 1))
-    with (
-        mock.patch.object(FakeTensor, "__int__", lambda _: seated),
-        mock.patch.object(FakeTensor, "tolist", lambda _: [[seated // ep] * ep] * 2),
-    ):
-        peak, sent = fake_step(config, ranks)
+    ep = config.parallel.ep
+    config = config.replace({"parallel.expert_buffer": GPU_BUFFER} if ep > 1 else {})
+    peak, sent = fake_step(config, ranks)
     assert 4 * parameters / ranks < peak < 72e9
     assert ("ep" in sent) == (ep > 1)
 

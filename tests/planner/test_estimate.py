@@ -3,8 +3,8 @@
 import random
 
 import pytest
-from torch._subclasses.fake_tensor import FakeTensor
 
+from pretrain.arch.dispatch import GPU_BUFFER
 from pretrain.compose.arguments import compose_config
 from pretrain.kernels.ops import newton_schulz
 from pretrain.kernels.ops.head import CHUNK_TOKENS
@@ -106,14 +106,14 @@ def test_memory_is_that_of_a_fake_rank_of_512(layout):
     [(0, ""), (15, "model.mtp=true"), (7, "train.recompute=full parallel.tp=2 train.global_batch=128")],
 )
 def test_deepseek_v3_on_2048_h100s_is_as_a_fake_rank_traces(pp_rank, keys, monkeypatch):
-    """In DeepSeek's own layout, with two micro-batches. Fake tensors hold no counts: loads are even."""
+    """In DeepSeek's own layout, with two micro-batches, and the experts' buffers of a GPU."""
     run = (
         "model=deepseek_v3 data.seq_len=4096 train.precision=bf16 train.global_batch=256 train.micro_batch=1"
     )
-    config = compose_config(f"{run} parallel.pp=16 parallel.ep=64 {keys}".split())
+    layout = f"parallel.pp=16 parallel.ep=64 parallel.expert_buffer={GPU_BUFFER}"
+    config = compose_config(f"{run} {layout} {keys}".split())
     estimate = Estimate(config, 2048, "cuda")
     monkeypatch.setitem(CHUNK_TOKENS, "cpu", CHUNK_TOKENS["cuda"])
-    monkeypatch.setattr(FakeTensor, "tolist", lambda _: [[estimate.tokens * 8 // 64] * 64] * 2)
     peak, _ = fake_step(config, 2048, pp_rank * 128)
     predicted = sum(size for kind, size in estimate.memory(pp_rank).items() if kind != "communicators")
     print(f"pipeline rank {pp_rank} {keys}: predicted / traced = {predicted / peak:.3f}")

@@ -139,7 +139,7 @@ def measured_steps(world, configs):
 def fake_step(config, world_size, rank=0):
     """The same for one rank of any number, on fake tensors, in this process.
 
-    Fake tensors hold no routing counts, so a sparse model needs `parallel.ep=1` and no capacity.
+    Fake tensors hold no routing counts, so `parallel.ep` needs a `parallel.expert_buffer` above 0.
     """
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
     try:
