@@ -18,7 +18,7 @@ from pretrain.errors import UserError
 from pretrain.registry import BLOCKS, CHOICES
 
 NORMS = {"pre": ("norm",), "post": ("post_norm",), "sandwich": ("norm", "post_norm")}
-BRANCH_CONV_RATE = 10.0  # times `optim.lr`: taps are of size 1, far larger than a matrix's entries
+BRANCH_CONV_RATE = 3.0  # times `optim.lr`. At 10, short runs gain more, but long ones end higher
 
 
 def chosen(model: ModelConfig, key: str, base: type[LayerSpec], layer: int) -> Any:

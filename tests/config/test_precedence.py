@@ -21,7 +21,15 @@ from tests.support.configs import slow_but
 from tests.support.runs import Workplace
 
 # Each has a test of its own, or names code to import.
-SPECIAL = ("run.", "plugin", "model.init_from", "checkpoint.load", "checkpoint.reset", "data.tokenizer")
+SPECIAL = (
+    "run.",
+    "plugin",
+    "model.init_from",
+    "model.init_layers",
+    "checkpoint.load",
+    "checkpoint.reset",
+    "data.tokenizer",
+)
 PLACES = ("our preset", "own experiment", "own file", "command line")  # from the lowest level up
 STARTS = ("fresh", "import", "branch", "resume", "repeat", "saved file", "eval", "generate", "prune")
 SOURCE_KEYS = ("model.rope_theta=77", "model.norm_eps=0.001", "model.logit_softcap=9", "eval.every=6")
@@ -211,6 +219,8 @@ def test_nearly_every_key_is_tried(groups):
 @pytest.mark.parametrize("start", slow_but(STARTS, "import"))
 def test_the_users_level_overrides_every_lower_one(start, place, source, groups, presets):
     sets = groups[True] + (groups[False] if start in ("fresh", "saved file") else [])
+    if start in ("eval", "generate", "prune"):  # they load no teacher, and say so
+        sets = [[key for key in keys if not key.startswith("train.distill.")] for keys in sets]
     accepted = [key for keys in sets for key in keys_used(start, source, presets, keys, place)]
     assert len(accepted) > 0.95 * sum(map(len, sets))
 

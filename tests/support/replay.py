@@ -14,6 +14,7 @@ from pretrain.comm.group import Group, Pending
 from pretrain.engine import graphs
 
 READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "nonzero"}
+OVERLAPPED = {f"pretrain_parallel::{name}" for name in ("all_reduce", "gather", "scatter")}
 INSIDE_KERNELS = "cpu/wrappers.py", "ops/grouped_linear.py"  # a GPU's kernels read on the device
 
 
@@ -53,7 +54,7 @@ class _Record(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if function.namespace == "pretrain_parallel":  # a graph also holds the work that runs beside these
+        if function.name() in OVERLAPPED:  # a graph also holds the weight gradients that run beside these
             with self:
                 return OPDEFS[function.name()]._init_fn(*args, **kwargs)
         given = dict(zip((each.name for each in function._schema.arguments), args, strict=False)) | kwargs
